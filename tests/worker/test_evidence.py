@@ -9,8 +9,7 @@ import psutil
 import pytest
 
 from clusterrun.probe import slot as slots
-from clusterrun.worker import cgroup, gpus, stacks
-from clusterrun.worker.gpus import Gpu
+from clusterrun.worker import cgroup, stacks
 from tests.support.waiting import until
 
 HOLDS_THE_GIL = """
@@ -51,37 +50,30 @@ def test_the_stack_of_a_stopped_process(gil_holder):
     ]
 
 
-@pytest.mark.parametrize(
-    ("membership", "file", "text"),
-    [
-        ("0::/job_7/task_0\n", "job_7/task_0/memory.events", "max 40\noom 3\noom_kill 2\noom_group_kill 9\n"),
-        ("0::/\n4:memory:/job_7\n", "memory/job_7/memory.oom_control", "oom_kill_disable 0\nunder_oom 0\noom_kill 2\n"),
-    ],
-    ids=["v2", "v1"],
-)
-def test_the_cgroups_oom_kills(tmp_path, membership, file, text):
-    (tmp_path / "cgroup").write_text(membership)
-    assert cgroup.oom_kills(tmp_path / "cgroup", tmp_path) == 0
+V1, V2 = "oom_kill_disable 0\nunder_oom 0\noom_kill 2\n", "max 40\noom 3\noom_kill 2\noom_group_kill 9\n"
+TASK_V1, TASK_V2 = "slurm/uid_5/job_7/step_0/task_0", "system.slice/slurmstepd.scope/job_7/step_0/user/task_0"
+CGROUPS = {  # /proc/self/cgroup; each mount's branch, folder and file system; the file with the count
+    "v2": (f"0::/{TASK_V2}", [("/", "c", "cgroup2 cgroup2 rw")], f"c/{TASK_V2}/memory.events"),
+    "v1 beside a v2 without controllers": (
+        f"0::/system.slice/slurmd.service\n3:cpuset:/other\n4:memory:/{TASK_V1}",
+        [("/", "unified", "cgroup2 none rw"), ("/", "s", "cgroup none rw,cpuset"), ("/", "m", "cgroup none rw,memory")],
+        f"m/{TASK_V1}/memory.oom_control",
+    ),
+    "v1 in a container that has only its own branch": (
+        "4:cpu,memory:/docker/ab",
+        [("/docker/ab", "m", "cgroup cgroup rw,cpu,memory")],
+        "m/memory.oom_control",
+    ),
+}
+
+
+@pytest.mark.parametrize("layout", CGROUPS)
+def test_the_cgroups_oom_kills(tmp_path, layout):
+    membership, mounts, file = CGROUPS[layout]
+    (tmp_path / "cgroup").write_text(membership + "\n")
+    lines = [f"30 24 0:26 {branch} {tmp_path / folder} rw shared:4 - {kind}\n" for branch, folder, kind in mounts]
+    (tmp_path / "mountinfo").write_text("".join(["24 1 8:1 / / rw - ext4 /dev/sda1 rw\n", *lines]))
+    assert cgroup.oom_kills(tmp_path) == 0
     (tmp_path / file).parent.mkdir(parents=True)
-    (tmp_path / file).write_text(text)
-    assert cgroup.oom_kills(tmp_path / "cgroup", tmp_path) == 2
-
-
-def test_only_our_own_gpus_are_evidence():
-    gib = 2**30
-    ours = Gpu(0, 80 * gib, utilisation=100, bytes_by_pid=((7, gib),))
-    shared = Gpu(1, 80 * gib, utilisation=100, bytes_by_pid=((8, gib), (9, 60 * gib)), fault="GPU 1 is broken")
-    assert [gpus.spins(pid, [ours, shared], at_start=[Gpu(1, bytes_by_pid=((9, gib),))]) for pid in (7, 8)] == [
-        True,
-        False,
-    ]
-    assert (gpus.faults({0}, [ours, shared]), gpus.faults({1}, [ours, shared])) == ("", "GPU 1 is broken")
-    assert gpus.squatters({0}, [ours, shared]) == ""
-    assert "61.0 GiB of GPU 1" in gpus.squatters({1}, [ours, shared])
-
-
-def test_the_gpu_that_a_rank_would_take():
-    assert gpus.assigned({"CUDA_VISIBLE_DEVICES": "2,3", "LOCAL_RANK": "1"}) == {3}
-    assert gpus.assigned({"CUDA_VISIBLE_DEVICES": "2", "LOCAL_RANK": "1"}) == {2}
-    assert gpus.assigned({"CUDA_VISIBLE_DEVICES": "2,3"}) == {2, 3}
-    assert gpus.assigned({"LOCAL_RANK": "0"}) == set()
+    (tmp_path / file).write_text(V2 if file.endswith("events") else V1)
+    assert cgroup.oom_kills(tmp_path) == 2

@@ -1,0 +1,140 @@
+"""NVML's readings, from a made-up driver behind the real module's constants and errors."""
+
+import threading
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+
+import pynvml
+import pytest
+
+from clusterrun.worker import gpus
+from clusterrun.worker.gpus import Gpu
+
+GIB = 2**30
+
+
+@dataclass
+class Device:
+    """An answer that is one of NVML's errors is raised, and one that is an event is waited for."""
+
+    UUID: object = "GPU-aa"
+    MemoryInfo: object = field(default_factory=lambda: SimpleNamespace(total=80 * GIB, used=GIB))
+    ComputeRunningProcesses: object = ()
+    UtilizationRates: object = field(default_factory=lambda: SimpleNamespace(gpu=100))
+    TotalEccErrors: object = 3
+    MigMode: object = field(default_factory=lambda: error("NOT_SUPPORTED"))
+    MaxMigDeviceCount: object = 2
+    instances: tuple = ()
+
+
+def error(name):
+    return pynvml.NVMLError(getattr(pynvml, f"NVML_ERROR_{name}"))
+
+
+def answer(value):
+    if isinstance(value, threading.Event):
+        value.wait()
+        value = error("TIMEOUT")
+    if isinstance(value, Exception):
+        raise value
+    return value
+
+
+@pytest.fixture
+def devices(monkeypatch):
+    devices = []
+    monkeypatch.setattr(pynvml, "nvmlInit", lambda: None)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetCount", lambda: len(devices))
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByIndex", lambda index: answer(devices[index]))
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetMigDeviceHandleByIndex", lambda gpu, place: answer(gpu.instances[place]))
+    for name in Device.__dataclass_fields__.keys() - {"instances"}:
+        monkeypatch.setattr(pynvml, f"nvmlDeviceGet{name}", lambda gpu, *_, name=name: answer(getattr(gpu, name)))
+    monkeypatch.setattr(gpus, "_ANSWER_SECONDS", 60)
+    return devices
+
+
+FAULTS = {  # what changes after the start, and the fault
+    "old ECC errors are none": ({}, ""),
+    "new ones are": ({"TotalEccErrors": 4}, "GPU 0 has new uncorrectable ECC errors"),
+    "also where the driver can't list processes": (
+        {"TotalEccErrors": 4, "ComputeRunningProcesses": error("FUNCTION_NOT_FOUND")},
+        "GPU 0 has new uncorrectable ECC errors",
+    ),
+    "a lost GPU": ({"MemoryInfo": error("GPU_IS_LOST")}, "GPU 0 has fallen off the bus"),
+    "one that gives no reason": ({"MemoryInfo": error("UNKNOWN")}, "GPU 0 no longer answers"),
+    "one that we may not ask": ({"MemoryInfo": error("NO_PERMISSION")}, ""),
+}
+
+
+@pytest.mark.parametrize("case", FAULTS)
+def test_a_fault(devices, case):
+    changes, fault = FAULTS[case]
+    devices.append(Device())
+    nvml = gpus.Nvml()
+    vars(devices[0]).update(changes)
+    assert gpus.faults({0}, nvml.read()) == fault
+
+
+def test_a_gpu_that_never_answered_is_blamed_only_if_it_is_lost(devices):
+    devices += [error("UNKNOWN"), error("GPU_IS_LOST"), Device(MemoryInfo=error("UNKNOWN"))]
+    assert gpus.faults({0, 1, 2}, gpus.Nvml().read()) == "GPU 1 has fallen off the bus"
+
+
+def test_a_driver_that_hangs_does_not_hold_the_worker_up(devices, monkeypatch):
+    devices.append(Device())
+    nvml = gpus.Nvml()
+    devices[0].MemoryInfo = release = threading.Event()
+    monkeypatch.setattr(gpus, "_ANSWER_SECONDS", 0.01)
+    assert nvml.read() == nvml.at_start
+    monkeypatch.setattr(gpus, "_STUCK_AFTER_SECONDS", 0)
+    assert gpus.faults({0}, nvml.read()) == "the GPU driver no longer answers"
+    release.set()
+
+
+def test_under_mig_another_jobs_instance_is_no_squatter(devices):
+    theirs, ours = (SimpleNamespace(pid=pid, usedGpuMemory=30 * GIB) for pid in (9, 7))
+    instance = Device("MIG-bb", UtilizationRates=error("NOT_SUPPORTED"))
+    devices.append(Device(MigMode=[1, 1], ComputeRunningProcesses=[theirs], instances=(error("NOT_FOUND"), instance)))
+    nvml = gpus.Nvml()
+    instance.ComputeRunningProcesses = [ours]
+    assert gpus.assigned({"CUDA_VISIBLE_DEVICES": "MIG-bb", "LOCAL_RANK": "0"}) == {1}
+    assert gpus.memory_of(7, nvml.read()) == 30 * GIB
+    assert gpus.squatters({0, 1}, nvml.at_start) == ""
+
+
+def test_only_our_own_gpus_are_evidence():
+    ours = Gpu(0, 80 * GIB, utilisation=100, bytes_by_pid=((7, GIB),))
+    shared = Gpu(1, 80 * GIB, utilisation=100, bytes_by_pid=((8, GIB), (9, 60 * GIB)), fault="GPU 1 is broken")
+    at_start = [Gpu(1, bytes_by_pid=((9, GIB),))]
+    assert [gpus.spins(pid, [ours, shared], at_start) for pid in (7, 8)] == [True, False]
+    assert (gpus.faults({0}, [ours, shared]), gpus.faults({1}, [ours, shared])) == ("", "GPU 1 is broken")
+    assert gpus.squatters({0}, [ours, shared]) == ""
+    assert "61.0 GiB of GPU 1" in gpus.squatters({1}, [ours, shared])
+
+
+def test_memory_that_no_listed_process_holds_counts_if_it_is_much():
+    assert gpus.squatters({0}, [Gpu(0, 8 * GIB, used_bytes=2 * GIB)]) == ""
+    assert "70.0 GiB of GPU 0" in gpus.squatters({0}, [Gpu(0, 80 * GIB, used_bytes=70 * GIB)])
+
+
+ASSIGNED = {  # CUDA_VISIBLE_DEVICES, LOCAL_RANK, and NVML's indices
+    "its place in the list": ("2,3", "1", {3}),
+    "the only one it sees": ("2", "1", {2}),
+    "all, for a launcher": ("2,3", None, {2, 3}),
+    "by UUID, whole or begun": ("GPU-3f,GPU-1", "1", {1}),
+    "none after a bad name": ("0,-1,2", "2", set()),
+    "none without a list": ("", "0", set()),
+}
+
+
+@pytest.mark.parametrize("case", ASSIGNED)
+def test_the_gpu_that_a_rank_would_take(case):
+    visible, local_rank, expected = ASSIGNED[case]
+    env = {"CUDA_VISIBLE_DEVICES": visible} | ({"LOCAL_RANK": local_rank} if local_rank else {})
+    assert gpus.assigned(env, [Gpu(index, GIB, uuid=f"GPU-{index}f") for index in range(4)]) == expected
+
+
+def test_unlike_gpus_have_cudas_numbers_only_in_bus_order():
+    unlike, env = [Gpu(0, 16 * GIB), Gpu(1, 80 * GIB)], {"CUDA_VISIBLE_DEVICES": "0"}
+    assert gpus.assigned(env, unlike) == set()
+    assert gpus.assigned(env | {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}, unlike) == {0}
