@@ -11,9 +11,13 @@ from clusterrun.probe.slot import CHANNEL_VARIABLE, JOB_VARIABLE
 from clusterrun.runs.orders import Launch
 from clusterrun.spec.placeholders import command_argv, fill_text
 
-_TORCHRUN = ("RANK", "LOCAL_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "TORCHELASTIC_RUN_ID")
 # What an enclosing run or launcher may have left behind.
-_STALE_PREFIXES = ("SUBMITIT_", "PET_", "CLUSTERRUN_BATCH_", "CLUSTERRUN_ACCUMULATION", "CLUSTERRUN_CHECKPOINT_")
+_STALE = (
+    *("RANK", "LOCAL_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "TORCHELASTIC_RUN_ID"),
+    *("PET_NNODES", "PET_NODE_RANK", "PET_MASTER_ADDR", "PET_MASTER_PORT"),
+    "TORCHELASTIC_USE_AGENT_STORE",  # with it, rank 0 would wait for a store instead of hosting one
+)
+_STALE_PREFIXES = ("SUBMITIT_", "CLUSTERRUN_BATCH_", "CLUSTERRUN_ACCUMULATION", "CLUSTERRUN_CHECKPOINT_")
 
 
 def program_argv(launch: Launch, task: int) -> list[str]:
@@ -23,7 +27,7 @@ def program_argv(launch: Launch, task: int) -> list[str]:
 def program_environment(
     launch: Launch, task: int, inherited: Mapping[str, str], *, channel: Path, probe: Path
 ) -> dict[str, str]:
-    env = {k: v for k, v in inherited.items() if k not in _TORCHRUN and not k.startswith(_STALE_PREFIXES)}
+    env = {k: v for k, v in inherited.items() if k not in _STALE and not k.startswith(_STALE_PREFIXES)}
     env.setdefault("PYTHONUNBUFFERED", "1")  # a hung program never flushes
     if launch.supervisor_pid and len(launch.nodes) * launch.tasks_per_node > 1:
         env.setdefault("OMP_NUM_THREADS", "1")  # as torchrun does: here nothing else divides the cores
