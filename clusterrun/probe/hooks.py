@@ -38,6 +38,7 @@ def _install(agent: Agent, torch: Any) -> None:
         _count_batches(agent, torch, compiling),
         _count_saves(agent, torch),
         _count_loads(agent, torch),
+        _only_makes_state,
     ]
     after_import("torch._dynamo", lambda: _hide_from_the_compiler(hooks))
 
@@ -98,6 +99,8 @@ def _count_optimizer_steps(agent: Agent, compiling: Callable[[], bool]) -> Calla
         if compiling():
             return
         slot = agent.slot
+        if not slot.steps and _only_makes_state():
+            return
         # Two optimizers that follow one backward pass make one step.
         if slot.backwards_begun != counted_at or not counted_at:
             counted_at = slot.backwards_begun
@@ -108,6 +111,14 @@ def _count_optimizer_steps(agent: Agent, compiling: Callable[[], bool]) -> Calla
     if register:
         register(after_step)
     return after_step
+
+
+def _only_makes_state() -> bool:
+    """torch.distributed.checkpoint steps a fresh optimizer to have a state to load into. Start-up goes on after it."""
+    frame: Any = sys._getframe()
+    while frame is not None and frame.f_code.co_name != "_init_optim_state":
+        frame = frame.f_back
+    return frame is not None
 
 
 def _count_batches(agent: Agent, torch: Any, compiling: Callable[[], bool]) -> Callable[..., Any]:

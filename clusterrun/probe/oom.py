@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import errno
+import os
 import re
 import sys
 import threading
@@ -11,7 +12,10 @@ from typing import Any
 
 from .agent import Agent
 
-_WORDS = re.compile(r"out of memory|can't allocate memory|not enough memory|_ALLOC_FAILED", re.IGNORECASE)
+_WORDS = re.compile(r"out of memory|can't allocate memory|not enough memory|_ALLOC(ATION)?_FAILED", re.IGNORECASE)
+# Such a size was read from a buffer that a failed collective left unfilled. No smaller batch would help.
+ABSURD_SIZE = r"Tried to allocate (more than 1 ?EB|\d{7,}(\.\d+)? GiB|[\d.]+ [PE]i?B)"
+_ABSURD = re.compile(ABSURD_SIZE)
 
 
 def describe(error: BaseException) -> str:
@@ -21,21 +25,28 @@ def describe(error: BaseException) -> str:
 
 
 def is_oom(error: BaseException) -> bool:
-    if isinstance(error, MemoryError) or "OutOfMemory" in type(error).__name__:
+    if isinstance(error, MemoryError):
         return True
-    return isinstance(error, RuntimeError) and bool(_WORDS.search(describe(error)))
+    text = describe(error)
+    says_so = "OutOfMemory" in type(error).__name__ or (isinstance(error, RuntimeError) and _WORDS.search(text))
+    return bool(says_so) and not _ABSURD.search(text)
 
 
 def watch_device_errors(agent: Agent, torch: Any) -> None:
-    """Torch makes an instance of this class for every device allocation that fails, caught or not."""
-    kind = getattr(torch.cuda, "OutOfMemoryError", None)
-    if kind is None:
-        return
+    """Torch makes an instance of one of these for every device allocation that fails, caught or not."""
+    # The second is for allocations outside torch's own allocator, such as a new context's or a kernel's code.
+    for kind in getattr(torch.cuda, "OutOfMemoryError", None), getattr(torch, "AcceleratorError", None):
+        if kind is not None:
+            _watch_instances(agent, kind)
+
+
+def _watch_instances(agent: Agent, kind: Any) -> None:
     original = kind.__init__
 
     def __init__(self: BaseException, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
-        agent.saw_oom(describe(self))
+        if is_oom(self):
+            agent.saw_oom(describe(self))
 
     kind.__init__ = __init__
 
@@ -60,13 +71,16 @@ class HostAllocations:
             locate.restype = ctypes.c_void_p
             self._errno = ctypes.c_int.from_address(locate())
         self._reported = self._errno.value == errno.ENOMEM
+        self._has_cuda_driver = os.path.exists("/dev/nvidiactl")
 
     def check(self) -> None:
         failed = self._errno.value == errno.ENOMEM
-        # CUDA probes the address space, which fails harmlessly; its own errors are seen by their class.
-        if failed and not self._reported and not cuda_in_use():
+        if failed and not self._reported:
             slot = self._agent.slot
-            if slot.oom_progress != slot.progress:
+            # CUDA probes the address space, which fails harmlessly; its own errors are seen by their class.
+            # The driver starts, as in is_available(), before torch counts CUDA as initialised.
+            harmless = cuda_in_use() or (self._has_cuda_driver and not slot.steps)
+            if not harmless and slot.oom_progress != slot.progress:
                 self._agent.saw_oom("an allocation of host memory failed (ENOMEM)")
         self._reported = failed
 

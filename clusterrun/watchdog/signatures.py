@@ -7,6 +7,7 @@ import functools
 import re
 from collections.abc import Iterable
 
+from clusterrun.probe.oom import ABSURD_SIZE
 from clusterrun.runs.records import Cause
 
 
@@ -31,9 +32,8 @@ _TABLE: tuple[tuple[Meaning, str], ...] = (
     (Cause.REQUEUED, r"DUE TO JOB REQUEUE"),
     (Sign.VICTIM, r"DUE TO TASK FAILURE"),
     (Cause.CANCELLED, r"\*\*\* (JOB|STEP) \S+ (ON \S+ )?CANCELLED AT \S+ (\*\*\*|DUE to SIGNAL)"),
-    # An absurd size comes from a buffer that an aborted collective left unfilled.
-    (Sign.TIMEOUT, r"Tried to allocate (more than 1 ?EB|\d{7,}(\.\d+)? GiB|[\d.]+ [PE]i?B)"),
-    (Sign.BENIGN, r"would cause OOM|OOM is not an error|NCCL INFO|allocation failed with OOM on device"),
+    (Sign.TIMEOUT, ABSURD_SIZE),
+    (Sign.BENIGN, r"would cause OOM|OOM is not an error|NCCL INFO|(allocation|mapping) failed with OOM on device"),
     (
         Sign.CAUGHT_OOM,
         r"(?i)(warning|caught|skip).{0,120}(out of memory|\bOOM\b)|(out of memory|\bOOM\b).{0,400}(skip|will continue)"
@@ -47,19 +47,23 @@ _TABLE: tuple[tuple[Meaning, str], ...] = (
     ),
     (
         Cause.HOST_MEMORY,
-        r"oom[-_]kill event|task \d+: Out Of Memory|[Ee]xceeded (job |step )?memory limit|Out of memory: Kill"
+        r"oom[-_]kill event|task \d+: Out Of Memory|[Ee]xceeded (job |step |virtual )?memory limit|Out of memory: Kill"
         r"|\[Errno 12\] Cannot allocate memory|(?<![A-Za-z])(_Array)?MemoryError\b|std::bad_alloc",
     ),
     (
         Cause.OUT_OF_MEMORY,
         r"(?i)out of memory|OutOfMemoryError|DefaultCPUAllocator|posix_memalign|_ALLOC_FAILED|RESOURCE.EXHAUSTED"
-        r"|OUT_OF_(RESOURCES|DEVICE_MEMORY)|No executable batch size|cudaErrorMemoryAllocation",
+        r"|(?<!LAUNCH_)OUT_OF_RESOURCES|(ERROR_OUT_OF|OUT_OF_DEVICE)_MEMORY|DEVICE_ALLOCATION_FAILED"
+        r"|No executable batch size|cudaErrorMemoryAllocation|OOM trying to allocate"
+        # NCCL says this of any failed allocation; a small one fails for other reasons.
+        r"|Failed to CUDA [cm]alloc (async )?\d{7,} bytes",
     ),
     (
         Cause.HARDWARE,
         r"(?i)uncorrectable (ECC|NVLink)|ECCUncorrectable|fallen off the bus|GPU is lost|CUDA error: unknown error"
         r"|NVRM: Xid \S+ (48|6[2-4]|74|79|9[245]|119|120|140)\b|Unable to determine the device handle"
-        r"|CUDA-capable device\(s\) is/are busy or unavailable|CUDA unknown error",
+        r"|CUDA-capable device\(s\) is/are busy or unavailable|CUDA unknown error"
+        r"|peer GPU memory over nvlink or a hardware error|(CUDA error|Error 802): system not yet initialized",
     ),
     (
         Cause.STORAGE,
@@ -75,25 +79,35 @@ _TABLE: tuple[tuple[Meaning, str], ...] = (
     ),
     (
         Cause.NETWORK,
-        r"NET/IB ?: Got (completion|async)|NCCL WARN.{0,40}[Cc]onnect to \S+ failed|EADDRINUSE"
+        # Other asynchronous events, such as a port that comes up, do no harm.
+        r"NET/IB\S* ?: (\S+ )?(Got completion|Got CQE with error|async fatal event)"
+        r"|NET/IB ?: (\S+ )?Got async (error )?event ?: .*(error|fatal)"
+        r"|NCCL WARN.{0,40}[Cc]onnect to \S+ (failed|returned)|timed out connecting|EADDRINUSE"
         r"|[Aa]ddress already in use|client socket has (timed out|failed to connect) .{0,60}connect"
         r"|RendezvousConnectionError|unhandled system error|ncclSystemError|connectFullMesh failed"
         r"|No route to host|Network is unreachable",
     ),
     (
         Cause.RANK_MISMATCH,
-        r"op\.preamble\.length <= op\.nbytes|mismatch between collectives|Received data size doesn't match",
+        r"op\.preamble\.length <= op\.nbytes|mismatch between collectives|Received data size doesn't match"
+        r"|NET/Socket : peer \S+ message truncated",
     ),
     (Sign.UNREDUCED, r"Expected to have finished reduction|Expected to mark a variable ready only once|UnfinishedStep"),
     (
         Sign.TIMEOUT,
         r"collective operation timeout|Timed out waiting \d+ms|failed to pass monitoredBarrier"
         r"|NCCL operations have failed or timed out|taking the entire process down|Operation timed out"
-        r"|Timed out after \d+ seconds waiting for clients|wait timeout after \d+ms|Socket Timeout",
+        r"|Timed out after \d+ seconds waiting for clients|wait timeout after \d+ms|Socket Timeout"
+        r"|timed out in (blocking wait|monitoredBarrier)|NCCL (operation timed out|timeout (in|when))"
+        r"|watchdog got stuck|ProcessGroupNCCL watchdog hang|Heartbeat monitor timed out"
+        r"|dump signal due to a collective timeout",
     ),
     (
         Cause.ERROR,
-        r"device-side assert|illegal memory access|Assertion `.*` failed|shapes cannot be multiplied"
+        # NCCL's watchdog and the process group pass these on inside a DistBackendError, like a victim's complaint.
+        r"device-side assert|illegal (memory access|instruction was)|misaligned address|unspecified launch failure"
+        r"|ncclInvalid(Usage|Argument)|Duplicate GPU detected|Ranks are using the same GPU"
+        r"|Assertion `.*` failed|shapes cannot be multiplied"
         r"|\b(ModuleNotFound|Import|Assertion|Syntax|Indentation)Error: ",
     ),
     (
@@ -107,7 +121,7 @@ _TABLE: tuple[tuple[Meaning, str], ...] = (
         r"Connection (closed|reset) by (remote )?peer|gloo/transport"
         r"|tasks? [\d,-]+: Terminated|ncclRemoteError|remote process exited|NCCL communicator was aborted"
         r"|Dist(Backend|Network|Store)Error|unhandled cuda error|Failed to recv"
-        r"|Application timeout caused pair closure",
+        r"|Application timeout caused pair closure|dump signal from another rank",
     ),
 )
 

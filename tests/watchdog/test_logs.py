@@ -17,6 +17,9 @@ LINES = {
         "RuntimeError: [enforce fail at alloc_cpu.cpp:127] err == 0. DefaultCPUAllocator: can't allocate memory",
         "RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
         "gpu7:11:12 [0] include/alloc.h:99 NCCL WARN Cuda failure 2 'out of memory'",
+        "RuntimeError: cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
+        "RuntimeError: CUDA driver error: CUDA_ERROR_OUT_OF_MEMORY",
+        "Failed to CUDA calloc 10485760 bytes",
         "XlaRuntimeError: RESOURCE_EXHAUSTED: Attempting to reserve 2.00G at the bottom of memory.",
         "\x1b[1;91mRuntimeError: \x1b[0mCUDA out of memory. Tried to allocate \x1b[1;36m2.00\x1b[0m MiB",
     ],
@@ -24,6 +27,7 @@ LINES = {
         "slurmstepd: error: Detected 3 oom_kill events in StepId=77.1. Some of the step tasks have been OOM Killed.",
         "srun: error: gpu7: task 3: Out Of Memory",
         "slurmstepd-gpu7: error: StepId=77.1 exceeded memory limit (9 > 8), being killed",
+        "slurmstepd: error: StepId=77.1 exceeded virtual memory limit (9 > 8), being killed",
         "numpy._core._exceptions._ArrayMemoryError: Unable to allocate 74.5 GiB for an array",
         "MemoryError",
     ],
@@ -34,11 +38,17 @@ LINES = {
     ],
     "network": [
         "NCCL WARN NET/IB : Got completion from peer 192.0.2.9<4000> with error 5, opcode 1, len 0",
+        "NCCL WARN NET/IB : mlx5_1:1 Got async event : port error",
+        "NCCL WARN NET/IB : mlx5_1:1 async fatal event on QP (0x7f00): local access violation work queue error",
+        "NCCL WARN NET/IB: Got CQE with error (devIndex=0, req=0x7f00)",
+        "NCCL WARN socketPollConnect: connect to 192.0.2.9<4000> returned Connection timed out, exceeded error retry",
         "torch.distributed.DistNetworkError: The server socket has failed to listen. name: EADDRINUSE",
         "[c10d] The client socket has timed out after 900s while trying to connect to (gpu7, 29500).",
     ],
     "hardware": [
         "  what():  CUDA error: uncorrectable ECC error encountered",
+        "torch.AcceleratorError: CUDA error: Invalid access of peer GPU memory over nvlink or a hardware error",
+        "RuntimeError: Unexpected error from cudaGetDeviceCount(). Error 802: system not yet initialized",
         "NVRM: Xid (PCI:0000:17:00): 79, pid=4, GPU has fallen off the bus.",
     ],
     "storage": [
@@ -49,8 +59,15 @@ LINES = {
         "RuntimeError: PytorchStreamReader failed reading zip archive: not a ZIP archive",
         "safetensors_rust.SafetensorError: Error while deserializing header: MetadataIncompleteBuffer",
     ],
-    "error": ["RuntimeError: CUDA error: an illegal memory access was encountered"],
+    "error": [
+        "RuntimeError: CUDA error: an illegal memory access was encountered",
+        "  what():  [PG ID 0 Rank 1] Process group watchdog thread terminated with exception: misaligned address",
+        "ncclInvalidUsage: This usually reflects invalid usage of NCCL library.",
+    ],
     "timeout": [
+        "[F ProcessGroupNCCL.cpp:1] [PG ID 0 Rank 2] ProcessGroupNCCL's watchdog got stuck for 480 seconds without",
+        "[E ProcessGroupNCCL.cpp:1] [PG 0 Rank 2] Heartbeat monitor timed out! Process will be terminated",
+        "[E ProcessGroupNCCL.cpp:1] Received a dump signal due to a collective timeout from rank 3",
         " 7%|# | 9/120 [00:09<01:51][rank2]:[E ProcessGroupNCCL.cpp:1] Watchdog caught collective operation timeout: W",
         "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate more than 1EB memory.",
     ],
@@ -65,6 +82,11 @@ LINES = {
     None: [
         "INFO Sanity check -- see if any of the batches in epoch 3 would cause OOM.",
         "gpu7:11:12 [0] NCCL INFO Channel 01 : 0[0] -> 1[1] via direct shared memory",
+        "NCCL WARN NET/IB : mlx5_1:1 Got async event : client reregistration",
+        "NCCL WARN NET/IB : mlx5_1:1 Got non-fatal async event: port error(10)",
+        "Warning: expandable_segments: memory mapping failed with OOM on device 0 while trying to map 20971520 bytes",
+        "CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES",
+        "Failed to CUDA calloc async 24 bytes",
         "[W socket.cpp:697] [c10d] The client socket cannot be initialized (errno: 97 - Address family not supported).",
         "NVRM: Xid (PCI:0000:17:00): 13, Graphics Exception",
         "Maximum memory allocated so far is 9000MB; grad norm is nan, skipping the update",
@@ -108,7 +130,15 @@ LOGS = {
         "╭── Traceback (most recent call last) ──╮\n│ train.py:3 in main │\n╰──╯\nRuntimeError: CUDA out of \nmemory.",
         Cause.OUT_OF_MEMORY,
     ),
-    "the network's warning, then its victim": ("NCCL WARN NET/IB : Got async event : x\n" + VICTIM, Cause.NETWORK),
+    "two ranks on one GPU are no victims": (
+        traceback("torch.distributed.DistBackendError: NCCL error in: NCCLUtils.cpp:94, invalid usage")
+        + "ncclInvalidUsage: This usually reflects invalid usage of NCCL library.\n",
+        Cause.ERROR,
+    ),
+    "the network's warning, then its victim": (
+        "NCCL WARN NET/IB : Got async event : port error\n" + VICTIM,
+        Cause.NETWORK,
+    ),
 }
 
 
