@@ -1,4 +1,4 @@
-"""The checks of `clusterrun cluster check`."""
+"""`cluster check`: the cluster file, tried against SLURM and the file systems."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -6,6 +6,7 @@ from pathlib import Path
 
 from clusterrun.backends.commands import SlurmError, Unreachable
 from clusterrun.backends.inventory import live_partitions, try_script
+from clusterrun.cli import figures, output
 from clusterrun.runs.lock_check import NoFlock, lock_problem
 from clusterrun.runs.usage import folder_problem
 from clusterrun.spec.cluster import Cluster, Partition
@@ -18,9 +19,20 @@ from clusterrun.spec.plan import make_plan
 from clusterrun.spec.script import render_sbatch
 
 _TRIAL = "the trial job"
+_COLOURS = {"ok": "green", "note": "yellow", "error": "red"}
 
 
-def check_cluster(cluster: Cluster, overrides: Sequence[str]) -> Iterator[Finding]:
+def check_cluster(cluster: Cluster, overrides: Sequence[str]) -> bool:
+    """Prints each finding as it comes, and returns whether none was an error."""
+    sound = True
+    for finding in _findings(cluster, overrides):
+        level = output.paint(f"{finding.level:<6}", _COLOURS[finding.level])
+        print(f"{level}{finding.subject}: {finding.text}", flush=True)
+        sound &= finding.level != "error"
+    return sound
+
+
+def _findings(cluster: Cluster, overrides: Sequence[str]) -> Iterator[Finding]:
     """`overrides` go into each partition's trial job, to give it what the site requires."""
     given = apply_overrides(Document(Path(_TRIAL), {}), overrides)
     differences = list(compare(cluster, live_partitions()))
@@ -32,7 +44,7 @@ def check_cluster(cluster: Cluster, overrides: Sequence[str]) -> Iterator[Findin
         yield from (finding for finding in differences if finding.subject == name)
         yield _try_partition(cluster, name, partition, given, overrides, nearest)
     yield from (finding for finding in differences if finding.subject not in partitions)
-    yield _check_locks(runs_dir, nearest)
+    yield _check_locks(runs_dir, nearest, is_set=bool(cluster.runs_dir))
     if usage_dir := cluster.usage_dir:
         problem = folder_problem(Path(usage_dir))
         yield Finding("error" if problem else "ok", "usage_dir", problem or f"users can add summaries to {usage_dir}.")
@@ -55,11 +67,13 @@ def _try_partition(
     except Unreachable:
         raise
     except (BadInput, SlurmError) as error:
-        return Finding("error", subject, " ".join(str(error).split()))
-    asked = plan.job.resources
-    return Finding(
-        "ok", subject, f"sbatch would take a job of {asked.nodes} node(s) with {asked.gpus_per_node} GPU(s)."
+        sentences = (line.strip().rstrip(".") for line in str(error).splitlines())
+        return Finding("error", subject, ". ".join(filter(None, sentences)).replace(":. ", ": ") + ".")
+    nodes, gpus = (
+        figures.count(plan.job.resources.nodes, "node"),
+        figures.count(plan.job.resources.gpus_per_node, "GPU"),
     )
+    return Finding("ok", subject, f"sbatch would take a job of {nodes}, with {gpus} a node.")
 
 
 def _smallest_job(partition: Partition) -> dict[str, object]:
@@ -75,7 +89,7 @@ def _smallest_job(partition: Partition) -> dict[str, object]:
     }
 
 
-def _check_locks(runs_dir: Path, nearest: Path) -> Finding:
+def _check_locks(runs_dir: Path, nearest: Path, *, is_set: bool) -> Finding:
     try:
         problem = lock_problem(nearest)
     except NoFlock as error:
@@ -84,4 +98,6 @@ def _check_locks(runs_dir: Path, nearest: Path) -> Finding:
         return Finding("error", "runs_dir", f"can't write to {nearest}: {error.strerror}. Set runs_dir to another.")
     if problem:
         return Finding("error", "runs_dir", f"{runs_dir}: {problem}. Keep runs on a file system with working locks.")
+    if not is_set:
+        return Finding("ok", "runs_dir", f"not set, so runs lie in each job's workdir. Locks work here, in {runs_dir}.")
     return Finding("ok", "runs_dir", f"locks work in {runs_dir}.")

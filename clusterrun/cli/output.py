@@ -65,9 +65,10 @@ def padded(rows: Sequence[Sequence[str]]) -> list[list[str]]:
     return [list(map(str.ljust, row, widths)) for row in rows]
 
 
-def columns(rows: Sequence[Sequence[str]], indent: str = "") -> list[str]:
+def columns(rows: Sequence[Sequence[object]], indent: str = "") -> list[str]:
     """The first row is the heading."""
-    heading, *lines = [indent + GAP.join(row).rstrip() for row in padded(rows)]
+    cells = [[one_line(str(cell)) for cell in row] for row in rows]
+    heading, *lines = [indent + GAP.join(row).rstrip() for row in padded(cells)]
     return [paint(heading, "bold"), *lines]
 
 

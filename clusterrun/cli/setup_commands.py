@@ -41,7 +41,7 @@ def init(
     if list_jobs:
         print(starters.listing())
     elif job is None:
-        print(starters.write_starter(output or Path("job.yaml")))
+        print(starters.write_starter(output or Path()))
     else:
         print(starters.copy_job(job, output))
 

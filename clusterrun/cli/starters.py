@@ -9,6 +9,7 @@ from importlib import resources
 from pathlib import Path
 
 from clusterrun.cli import output
+from clusterrun.cli.destination import write_output
 from clusterrun.spec.errors import BadInput
 
 _NOT_PART_OF_A_JOB = shutil.ignore_patterns("__pycache__", "clusterrun-runs", ".*")
@@ -31,14 +32,8 @@ def listing() -> str:
 
 
 def write_starter(path: Path) -> str:
-    path = path / "job.yaml" if path.is_dir() else path
     text = (resources.files("clusterrun.cli") / "starter.yaml").read_text(encoding="utf-8")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("x", encoding="utf-8") as file:
-            file.write(text)
-    except OSError as error:
-        raise BadInput(f"Can't write {path}: {error.strerror}.\nName a new file with --output.") from None
+    path = write_output(path, text, default_name="job.yaml")
     return (
         f"Wrote {path}. Put your own command in it, then:\n  {_submit_command(path)}\n"
         f"Or copy out a job that runs as it is, with `clusterrun init JOB`:\n  {', '.join(ready_made_jobs())}"

@@ -79,13 +79,9 @@ def report(
     It has a timeline, charts, the ranks side by side and each diagnosis, and needs no network.
     """
     from clusterrun import api
+    from clusterrun.cli.destination import write_output
     from clusterrun.cli.report import render_report
 
     found = api.status(run)
-    page, path = render_report(found), output or Path(f"{Path(found.id).name}.html")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(page, encoding="utf-8", errors="backslashreplace")
-    except OSError as error:
-        raise BadInput(f"Can't write {path}: {error.strerror}.\nName another file with --output.") from None
-    print(f"Wrote {path}")
+    name = f"{Path(found.id).name}.html"
+    print(f"Wrote {write_output(output or Path(), render_report(found), default_name=name, overwrite=True)}")

@@ -1,0 +1,58 @@
+"""`cluster show`: the partitions and the policy, for users."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from clusterrun.cli import output
+from clusterrun.probe.durations import format_duration
+from clusterrun.spec.cluster import ROUTES, Cluster, Partition, Policy
+
+_HEADING = ("PARTITION", "TIME", "NODES", "GPUS", "CPUS", "MEMORY", "NOTES")
+
+
+def print_partitions(cluster: Cluster, files: Sequence[Path]) -> None:
+    rows = [_partition_row(name, each, name == cluster.default_partition) for name, each in cluster.partitions.items()]
+    if rows:
+        print("\n".join(output.columns([_HEADING, *rows])))
+        print("\nGPUs, CPUs and memory are per node." + (" * is the default." if cluster.default_partition else ""))
+    else:
+        print("No partitions are listed, so a job can name any of SLURM's.")
+    if rules := _rules(cluster.policy):
+        print(f"Policy: {'; '.join(rules)}.")
+    if cluster.runs_dir:
+        print(f"Runs are kept in {cluster.runs_dir}.")
+    print(f"From {' and '.join(map(str, files))}." if files else "From SLURM itself, as there is no cluster file.")
+
+
+def _partition_row(name: str, partition: Partition, is_default: bool) -> tuple[object, ...]:
+    limits = partition.limits
+    notes = [
+        partition.description,
+        ", ".join(partition.gpu_types),
+        partition.require and f"needs {', '.join(partition.require)}",
+    ]
+    return (
+        f"{name}*" if is_default else name,
+        limits.time or "-",
+        _span(limits.min_nodes, limits.nodes),
+        _span(limits.min_gpus_per_node, limits.gpus_per_node),
+        limits.cpus_per_node or "-",
+        limits.memory or "-",
+        "; ".join(note for note in notes if note),
+    )
+
+
+def _span(least: int | None, most: int | None) -> str:
+    if most is None:
+        return f"{least}+" if least else "-"
+    return f"{least}-{most}" if least and least != most else str(most)
+
+
+def _rules(policy: Policy) -> list[str]:
+    rules = [
+        policy.max_attempts is not None and f"at most {policy.max_attempts} attempts",
+        policy.max_retries is not None and f"at most {policy.max_retries} retries",
+        policy.max_idle is not None and f"idle for at most {format_duration(policy.max_idle)}",
+        set(policy.routes) != set(ROUTES) and f"recovery by {' or '.join(policy.routes) or 'no route'}",
+    ]
+    return [rule for rule in rules if rule]
