@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from .sharded import is_shard
+
 _ATOMS = frozenset({bool, int, float, str, type(None)})
 _loadable: set[type] = set()
 
@@ -20,6 +22,8 @@ def plain_copy(value: Any, name: str, tensor: Callable[[torch.Tensor], torch.Ten
     if kind in _ATOMS:
         return value
     if isinstance(value, torch.Tensor):
+        if kind not in (torch.Tensor, torch.nn.Parameter):
+            _check_loadable(value.detach(), name)
         return tensor(value)
     if isinstance(value, dict):
         copied = copy.copy(value) if kind in (OrderedDict, Counter) else {}  # a module's has attributes
@@ -32,13 +36,20 @@ def plain_copy(value: Any, name: str, tensor: Callable[[torch.Tensor], torch.Ten
         return kind([item if type(item) in _ATOMS else plain_copy(item, name, tensor) for item in value])
     if kind.__module__ == "numpy" and getattr(value, "shape", None) == ():  # such as a learning rate from numpy.cos
         return value.item()
-    if kind not in _loadable:
-        _check_loadable(value, name)
-        _loadable.add(kind)
+    _check_loadable(value, name)
+    if kind is set:
+        return {plain_copy(item, name, tensor) for item in value}
     return copy.deepcopy(value)
 
 
 def _check_loadable(value: Any, name: str) -> None:
+    if type(value) in _loadable:
+        return
+    if is_shard(value):
+        raise TypeError(
+            f"The state of {name!r} holds a DTensor, of which a rank has only a part. Track the sharded module that it "
+            "belongs to, or have state_dict() return its full_tensor()."
+        )
     file = io.BytesIO()
     try:
         torch.save(value, file)
@@ -50,3 +61,4 @@ def _check_loadable(value: Any, name: str) -> None:
             "torch.load(weights_only=True) refuses. Have its state_dict() return tensors, numbers, strings, lists and "
             "dicts, or allow the type with torch.serialization.add_safe_globals."
         ) from error
+    _loadable.add(type(value))

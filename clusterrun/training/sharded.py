@@ -11,9 +11,13 @@ from torch.optim import Optimizer
 
 def is_sharded(item: object) -> bool:
     if isinstance(item, nn.Module):
-        wrapped = any(_is_a(layer, "FullyShardedDataParallel") for layer in item.modules())
-        return wrapped or any(_is_a(parameter, "DTensor") for parameter in item.parameters())
+        wrapped = any(_is_a(layer, "FullyShardedDataParallel", "FSDPModule") for layer in item.modules())
+        return wrapped or any(map(is_shard, item.parameters()))
     return _is_zero(item)
+
+
+def is_shard(tensor: object) -> bool:
+    return _is_a(tensor, "DTensor")
 
 
 def gather(item: object, modules: list[nn.Module]) -> Any:
@@ -23,7 +27,8 @@ def gather(item: object, modules: list[nn.Module]) -> Any:
         zero.consolidate_state_dict(to=0)
         return zero.state_dict() if dist.get_rank() == 0 else {}
     model = _sharded_model_of(item, modules)
-    if model is None:
+    # Given an optimizer without state, such as plain SGD, torch would step it to make some.
+    if model is None or (isinstance(item, Optimizer) and not item.state):
         return None
     from torch.distributed.checkpoint import state_dict as whole  # slow to import, and seldom needed
 
@@ -36,33 +41,51 @@ def gather(item: object, modules: list[nn.Module]) -> Any:
 def restore(item: object, state: Any, modules: list[nn.Module]) -> bool:
     """False if `item` can load its whole state by itself."""
     model = _sharded_model_of(item, modules)
-    if model is None:
+    if model is None or (isinstance(item, Optimizer) and not state["state"]):
         return False
     from torch.distributed.checkpoint import state_dict as whole
 
-    options = whole.StateDictOptions(full_state_dict=True)
-    if isinstance(item, Optimizer):
-        whole.set_optimizer_state_dict(model, item, optim_state_dict=state, options=options)
-    else:
-        whole.set_model_state_dict(model, state, options=options)
+    if not isinstance(item, Optimizer):
+        whole.set_model_state_dict(model, state, options=whole.StateDictOptions(full_state_dict=True))
+        return True
+    # A parameter that has had no gradient has no state. Torch makes one up for it, as if it had been stepped once.
+    stateless = [
+        parameter
+        for group, saved in zip(item.param_groups, state["param_groups"], strict=True)
+        for parameter, name in zip(group["params"], saved["params"], strict=False)
+        if is_shard(parameter) and name not in state["state"]
+    ]
+    options = whole.StateDictOptions(full_state_dict=True, strict=not stateless)
+    whole.set_optimizer_state_dict(model, item, optim_state_dict=state, options=options)
+    for parameter in stateless:
+        item.state.pop(parameter, None)
     return True
 
 
 def _sharded_model_of(item: object, modules: list[nn.Module]) -> nn.Module | None:
     if isinstance(item, nn.Module):
-        return item if is_sharded(item) else None
+        return _resharded(item) if is_sharded(item) else None
     if isinstance(item, Optimizer):
-        first = item.param_groups[0]["params"][0]
-        for module in filter(is_sharded, modules):
-            if any(parameter is first for parameter in module.parameters()):
+        stepped = {id(parameter) for group in item.param_groups for parameter in group["params"]}
+        for module in map(_resharded, filter(is_sharded, modules)):
+            if not stepped.isdisjoint(map(id, module.parameters())):
                 return module
     return None
+
+
+def _resharded(model: nn.Module) -> nn.Module:
+    """After a forward pass without a backward one, a model holds gathered copies in place of its parameters."""
+    layer: Any
+    for layer in model.modules():
+        if _is_a(layer, "FSDPModule"):
+            layer.reshard()
+    return model
 
 
 def _is_zero(item: object) -> bool:
     return _is_a(item, "ZeroRedundancyOptimizer")
 
 
-def _is_a(item: object, name: str) -> bool:
+def _is_a(item: object, *names: str) -> bool:
     # By name: these classes have moved between versions of torch, and importing them takes a second.
-    return any(kind.__name__ == name for kind in type(item).__mro__)
+    return any(kind.__name__ in names for kind in type(item).__mro__)

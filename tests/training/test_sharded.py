@@ -6,8 +6,9 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 from clusterrun.training import Loop
+from clusterrun.training.plain import plain_copy
 from tests.training.experiment import Noisy, network
-from tests.training.ranks import Ranks
+from tests.training.ranks import Ranks, run
 
 fsdp = pytest.importorskip("torch.distributed.fsdp")
 
@@ -63,3 +64,69 @@ def test_it_says_so_and_resumes_from_the_periodic_checkpoint(tmp_path, build):
         assert "is sharded, so one rank can't rescue it" in ranks.slot(0).read("notes")
     ours, expected = (torch.load(tmp_path / name / "step-000000008.pt") for name in ("sharded", "replicated"))
     torch.testing.assert_close(ours["state"]["model"], expected["state"]["model"], rtol=0, atol=1e-5)
+
+
+def with_a_spare_parameter():
+    model = network()
+    model.spare = torch.nn.Parameter(torch.ones(4))
+    return model
+
+
+AWKWARD = {  # the model, its optimizer, and whether it is evaluated just before each save
+    "an optimizer without state": (network, torch.optim.SGD, False),
+    "a parameter that has had no gradient": (with_a_spare_parameter, torch.optim.AdamW, False),
+    "an evaluation, which leaves the parameters gathered": (network, torch.optim.AdamW, True),
+}
+
+
+@pytest.mark.skipif(not hasattr(fsdp, "fully_shard"), reason="this torch has no fully_shard")
+@pytest.mark.parametrize("case", AWKWARD)
+def test_a_resumed_run_equals_an_undisturbed_one(tmp_path, case):
+    build, optimise, evaluates = AWKWARD[case]
+
+    def train(folder, steps):
+        with Loop(8, checkpoint_dir=tmp_path / folder) as loop:
+            model = fsdp.fully_shard(build(), mesh=dist.device_mesh.init_device_mesh("cpu", (2,)))
+            optimizer = optimise(model.parameters(), lr=0.01)
+            loop.track(optimizer=optimizer, model=model)
+            for step in loop.steps(Noisy(), max_steps=steps, last="fill"):
+                for x, y, _ in step:
+                    step.backward(F.cross_entropy(model(x), y))
+                optimizer.step()
+                optimizer.zero_grad()
+                if evaluates:
+                    with torch.no_grad():
+                        model(x)
+
+    def main():
+        dist.init_process_group("gloo")
+        for folder, steps in ("undisturbed", 2), ("resumed", 1), ("resumed", 2):
+            train(folder, steps)
+
+    run(main, 2, tmp_path)
+    ours, expected = (torch.load(tmp_path / name / "step-000000002.pt")["state"] for name in ("resumed", "undisturbed"))
+    torch.testing.assert_close(ours["model"], expected["model"], rtol=0, atol=0)
+    assert [tensor.shape for tensor in ours["model"].values()] == [each.shape for each in build().state_dict().values()]
+    torch.testing.assert_close(ours["optimizer"]["state"], expected["optimizer"]["state"], rtol=0, atol=0)
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+class DTensor(torch.Tensor):
+    pass
+
+
+UNLOADABLE = {
+    "a tensor of the program's own class": (torch.ones(1).as_subclass(Tagged), "weights_only"),
+    "a set of objects, after one of numbers": ([{1}, {Tagged}], "weights_only"),
+    "one rank's shard in an object of the program's own": (torch.ones(1).as_subclass(DTensor), "only a part"),
+}
+
+
+@pytest.mark.parametrize("case", UNLOADABLE)
+def test_state_that_could_not_be_restored_is_refused_at_once(case):
+    state, complaint = UNLOADABLE[case]
+    with pytest.raises(TypeError, match=complaint):
+        plain_copy({"average": state}, "ema", torch.Tensor.detach)
