@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 import time
 from collections.abc import Iterator
 
@@ -21,10 +22,12 @@ class Readout:
         # Made now: by the time of a hang, the driver may have no memory left for them.
         self._cuda = (torch.cuda.Stream(device), torch.cuda.Event()) if device.type == "cuda" else None
         self._device = device
+        self._marked_by: int | None = None
 
     def mark(self) -> None:
         """The state is good once the device has done all that the host has queued so far."""
         if self._cuda:
+            self._marked_by = threading.get_ident()
             self._cuda[1].record(torch.cuda.current_stream(self._device))
 
     @contextlib.contextmanager
@@ -34,6 +37,8 @@ class Readout:
             yield
             return
         stream, mark = self._cuda
+        if threading.get_ident() == self._marked_by:
+            mark.synchronize()  # a periodic save: the step may be slow, and it is for the watchdog to call it hung
         deadline = time.monotonic() + _SETTLE_SECONDS
         with torch.cuda.device(self._device), torch.cuda.stream(stream):
             while not mark.query():
