@@ -29,14 +29,24 @@ class _Callback(TrainerCallback):  # type: ignore[misc]
         if self._accumulates:
             arguments = trainer.args
             arguments.gradient_accumulation_steps = self._liaison.accumulation(arguments.gradient_accumulation_steps)
-        # No event tells a callback that a save or an evaluation begins.
+        # No event tells a callback that a save or an evaluation begins, or that training has raised.
+        self._train, trainer.train = trainer.train, self._train_and_end
         self._write, trainer._save_checkpoint = trainer._save_checkpoint, self._save
         trainer.evaluate = program.phase("evaluation")(trainer.evaluate)
         trainer.predict = program.phase("prediction")(trainer.predict)
 
+    def _train_and_end(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return self._train(*args, **kwargs)
+        finally:
+            self._liaison.end()
+
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._liaison.end()  # auto_find_batch_size begins again after an error
         self._liaison.begin(state.global_step, state.max_steps, accumulates=self._accumulates)
         self._liaison.check_batch_size(args.per_device_train_batch_size)
+        if args.auto_find_batch_size:
+            tell_once("With auto_find_batch_size, the Trainer changes the effective batch by itself, unrecorded.")
         if args.save_only_model:
             tell_once("With save_only_model, a resumed attempt starts with a fresh optimizer.")
         if args.ignore_data_skip:
@@ -50,6 +60,8 @@ class _Callback(TrainerCallback):  # type: ignore[misc]
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._duty = self._liaison.step_ended(state.global_step)
+        if self._duty is Duty.SAVE and args.save_strategy == "epoch" and float(state.epoch).is_integer():
+            self._duty = Duty.NOTHING  # the Trainer's own save follows, and would write over ours in place
         self._extra = self._duty is not Duty.NOTHING and not control.should_save
         if self._duty is not Duty.NOTHING:
             control.should_save = True
@@ -73,7 +85,6 @@ class _Callback(TrainerCallback):  # type: ignore[misc]
                 (folder / _MARK).unlink(missing_ok=True)
         self._extra = False
         if self._duty is Duty.SAVE_AND_STOP:
-            self._liaison.end()
             self._liaison.stop(state.global_step)
 
     def _prune(self, output: Path, best: str | None) -> None:

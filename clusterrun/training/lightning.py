@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import lightning.pytorch as pl
+import torch
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
 
 from clusterrun.probe import program
@@ -54,7 +55,7 @@ class Callback(pl.Callback):  # type: ignore[misc]
 
     def _resume(self, trainer: pl.Trainer) -> None:
         """Left alone, Lightning would take the rest of the epoch from the loader's beginning."""
-        if self._batches is None or "rest" not in self._loaded:
+        if self._batches is None or not self._loaded.get("rest"):
             if not hasattr(trainer.train_dataloader, "load_state_dict"):
                 tell_once("Lightning can't find its place in this loader: this epoch may repeat and skip data.")
             return
@@ -78,7 +79,7 @@ class Callback(pl.Callback):  # type: ignore[misc]
         loader = trainer.train_dataloader
         before, self._batches = self._batches, RecordedBatches.install(loader, self._liaison.settings.batch_size)
         if self._batches is not None and self._batches is not before:
-            for sampler in loader.sampler, self._batches.sampler:
+            for sampler in loader.sampler, getattr(self._batches, "sampler", None):
                 if hasattr(sampler, "set_epoch"):
                     sampler.set_epoch(trainer.current_epoch)
             iter(trainer.fit_loop._data_fetcher)
@@ -94,8 +95,9 @@ class Callback(pl.Callback):  # type: ignore[misc]
         if not self._active or trainer.fit_loop._should_accumulate():
             return
         step = trainer.global_step
-        if isinstance(outputs, dict) and "loss" in outputs:
-            program.log({"loss": float(outputs["loss"]) * trainer.accumulate_grad_batches})  # Lightning divided it
+        loss = outputs.get("loss") if isinstance(outputs, dict) else None  # anything, under manual optimization
+        if isinstance(loss, torch.Tensor) and loss.numel() == 1:
+            program.log({"loss": float(loss) * trainer.accumulate_grad_batches})  # Lightning divided it
         if trainer.is_last_batch and trainer.num_training_batches > trainer.accumulate_grad_batches:
             program.beat(step)  # resumed from here, Lightning would leave out the epoch's validation and its end
             return

@@ -9,7 +9,8 @@ from __future__ import annotations
 import itertools
 import json
 import math
-from collections.abc import Iterator, Sized
+import operator
+from collections.abc import Iterator
 from typing import Any
 
 import torch.distributed as dist
@@ -18,6 +19,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from .liaison import rank, world_size
 
 Batch = list[Any]  # of the dataset's indices
+_MOST_SAMPLES = 20_000_000  # in an epoch, over all ranks: each of them holds the whole list during a save
 
 
 class RecordedBatches:
@@ -25,7 +27,6 @@ class RecordedBatches:
 
     def __init__(self, loader: DataLoader[Any], job_size: int | None) -> None:
         self._inner: Any = loader.batch_sampler
-        self.sampler: Any = getattr(self._inner, "sampler", None)  # Lightning looks for set_epoch here
         self.fixed_size: int | None = getattr(self._inner, "batch_size", None)
         self._size = self.fixed_size or job_size
         self.epoch: list[Batch] = []
@@ -33,16 +34,22 @@ class RecordedBatches:
 
     @classmethod
     def install(cls, loader: object, job_size: int | None) -> RecordedBatches | None:
-        """None for a loader that draws no lists of indices, or endlessly many."""
+        """None for a loader that draws no lists of indices, or too many."""
         if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
             return None
         if isinstance(loader.batch_sampler, cls):
             return loader.batch_sampler
-        if not isinstance(loader.batch_sampler, Sized) or hasattr(loader, "load_state_dict"):
+        if hasattr(loader, "load_state_dict") or _samples(loader.batch_sampler) * world_size() > _MOST_SAMPLES:
             return None
         recorded = cls(loader, job_size)
         vars(loader).update(batch_sampler=recorded, _iterator=None)  # DataLoader refuses a plain assignment
         return recorded
+
+    def __getattr__(self, name: str) -> Any:
+        """The program and the framework look here for `set_epoch`, `sampler` and the like."""
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._inner, name)
 
     def __len__(self) -> int:
         return len(self._inner)
@@ -59,11 +66,14 @@ class RecordedBatches:
         self.epoch, self._skip = [[]] * done + rest, done
 
     def dump(self, done: int, end: int | None = None) -> str:
-        """A collective: what all ranks have left after `done` batches."""
+        """A collective: what all ranks have left after `done` batches. Empty if the indices are no plain values."""
         ranks: list[Any] = [self.epoch[done:end]] * world_size()
         if len(ranks) > 1:
             dist.all_gather_object(ranks, ranks[0])
-        return json.dumps({"size": self._size, "ranks": ranks}, default=int, separators=(",", ":"))
+        try:
+            return json.dumps({"size": self._size, "ranks": ranks}, default=operator.index, separators=(",", ":"))
+        except TypeError:
+            return ""
 
     def load(self, dumped: str) -> list[Batch]:
         """This rank's share, cut to today's batch size."""
@@ -76,6 +86,14 @@ class RecordedBatches:
         if self.fixed_size:
             return math.ceil(len(batch) / self.fixed_size)
         return min(len(batch), math.ceil(old_size / self._size)) if old_size and self._size else 1
+
+
+def _samples(batch_sampler: Any) -> float:
+    """At least this many. A BatchSampler has `__len__` even where its sampler has none, and may never end."""
+    try:
+        return len(batch_sampler) * (getattr(batch_sampler, "batch_size", None) or 1)
+    except (TypeError, NotImplementedError):
+        return math.inf
 
 
 def _cut(batch: Batch, pieces: int) -> list[Batch]:

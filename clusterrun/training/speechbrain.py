@@ -19,6 +19,7 @@ from typing import Any
 from speechbrain import Brain
 from speechbrain.utils.distributed import ddp_barrier, ddp_prevent_block
 from speechbrain.utils.epoch_loop import EpochCounter
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from clusterrun.probe import program
 
@@ -45,7 +46,8 @@ class _Attachment:
         self.batches: RecordedBatches | None = None
         self.loaded: Any = None
         self.epochs: Any = None
-        self.begun = False
+        self.begun = self.warned_of_steps = False
+        self.accumulating = False  # in a batch after which no optimizer should step
         brain.grad_accumulation_factor = self.liaison.accumulation(brain.grad_accumulation_factor)
         _wrap(brain, "fit", self.fit)
         _wrap(brain, "_fit_train", self.train_epoch)
@@ -63,9 +65,11 @@ class _Attachment:
 
     def fit(self, original: Callable[..., None], epoch_counter: Any, *args: Any, **kwargs: Any) -> None:
         self.begun, self.loaded, self.epochs = False, None, epoch_counter
+        hook = register_optimizer_step_post_hook(self.after_optimizer_step)
         try:
             original(epoch_counter, *args, **kwargs)
         finally:
+            hook.remove()
             self.liaison.end()
 
     def train_epoch(self, original: Callable[..., None], train_set: Any, *args: Any, **kwargs: Any) -> None:
@@ -120,15 +124,26 @@ class _Attachment:
         # SpeechBrain drops the gradients of an epoch's last batches unless they fill a step, which a shrink undoes.
         missing = -brain.step % brain.grad_accumulation_factor if brain.step == length else 0
         brain.step += missing
+        self.accumulating = brain.step % brain.grad_accumulation_factor != 0
         program.inside_step(True)
         try:
             loss = original(*args, **kwargs)
-            if brain.step % brain.grad_accumulation_factor == 0:
+            if not self.accumulating:
                 self.step, self.stepped_batches = self.step + 1, brain.step - missing
             return loss
         finally:
             program.inside_step(False)
             brain.step -= missing
+            self.accumulating = False
+
+    def after_optimizer_step(self, *_: Any) -> None:
+        """Many recipes have a fit_batch of their own that knows nothing of accumulation."""
+        if self.accumulating and not self.warned_of_steps:
+            self.warned_of_steps = True
+            tell_once(
+                f"The recipe's fit_batch steps its optimizer without waiting for {self.brain.grad_accumulation_factor} "
+                "batches (grad_accumulation_factor), so the effective batch is smaller than the job's."
+            )
 
     def after_batch(self, original: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
         brain = self.brain

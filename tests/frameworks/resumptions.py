@@ -81,13 +81,17 @@ def batching(attempt, dynamic):
     return {"batch_sampler": Unevenly(attempt.size)} if dynamic else {"batch_size": attempt.size, "shuffle": True}
 
 
-def run_speechbrain(attempt, tally, dynamic=False, half_written=False):
+def run_speechbrain(attempt, tally, dynamic=False, half_written=False, steps_always=False):
     class Brain(sb.Brain):
         def compute_forward(self, batch, stage):
             return tally(batch)["loss"]
 
         def compute_objectives(self, loss, batch, stage):
             return loss
+
+        def on_fit_batch_end(self, *_):
+            if steps_always:
+                self.optimizers_step()
 
     counter = sb.utils.epoch_loop.EpochCounter(EPOCHS)
     checkpointer = sb.utils.checkpoints.Checkpointer(attempt.folder, {"tally": tally, "counter": counter})
@@ -147,11 +151,15 @@ def run_trainer(attempt, tally, **options):
     trainer = Trainer(tally, arguments, lambda ids: {"labels": torch.tensor(ids)}, SAMPLES, [0])
     if attempt.integrated:
         huggingface.attach(trainer)
+    save, saved = trainer.save_model, []
+    trainer.save_model = lambda folder, **options: (saved.append(folder), save(folder, **options))
     trainer.train(resume_from_checkpoint=any(attempt.folder.glob("checkpoint-*")))
+    assert len(saved) == len(set(saved)), "a checkpoint was written over"
 
 
 def measure(run, *, integrated, before=(8, 1), after=(4, 2), crash=7, sigterm=0, every="", **options):
     with tempfile.TemporaryDirectory() as folder:
+        shared_agent().slot.write("notes", "")
         first = Attempt(Path(folder), *before, integrated, 0 if sigterm else crash, sigterm)
         for attempt in first, Attempt(Path(folder), *after, integrated):
             os.environ.update(
@@ -166,11 +174,14 @@ def measure(run, *, integrated, before=(8, 1), after=(4, 2), crash=7, sigterm=0,
                 ending = "crash"
             except SystemExit as stop:
                 ending = stop.code
+            assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL and not shared_agent().slot.inside_step
             assert ending == (None if attempt is not first else program.PLANNED_STOP_STATUS if sigterm else "crash")
         surplus = tally.uses.detach().round() - EPOCHS
         found = {"repeated": int(surplus.clamp(min=0).sum()), "skipped": -int(surplus.clamp(max=0).sum())}
         if integrated:
             found |= {"from": shared_agent().slot.resumed_position, "phases": sorted(tally.phases - {""})}
+        if "effective batch is smaller" in shared_agent().slot.read("notes"):
+            found["warned"] = True
         return found | (
             {"kept": [path.name for path in first.folder.iterdir()]} if every and run is run_trainer else {}
         )
@@ -188,6 +199,7 @@ def main():
         "SpeechBrain, 8 x 2 to 4 x 4": (run_speechbrain, ours | {"before": (8, 2), "after": (4, 4)}),
         "SpeechBrain, a half-written checkpoint": (run_speechbrain, ours | {"half_written": True}),
         "SpeechBrain, SIGTERM in an epoch's last step": (run_speechbrain, ours | {"sigterm": 13}),
+        "SpeechBrain, a recipe that never accumulates": (run_speechbrain, ours | {"steps_always": True}),
         "Lightning alone": (run_lightning, alone),
         "Lightning alone, same size": (run_lightning, alone | {"after": (8, 1)}),
         "Lightning alone, from an epoch's end": (run_lightning, alone | {"steps": None, "crash": 15}),
@@ -212,6 +224,10 @@ def main():
             ours | {"sigterm": 13, "last": True},
         ),
         "Trainer alone": (run_trainer, alone),
+        "Trainer, a save due at an epoch's end": (
+            run_trainer,
+            ours | {"crash": 15, "every": 13, "save_strategy": "epoch"},
+        ),
         "Trainer, SIGTERM": (run_trainer, ours | {"sigterm": 7, "every": 3}),
     }
     with contextlib.redirect_stdout(sys.stderr):

@@ -1,7 +1,8 @@
+import itertools
 import json
 
 import pytest
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, RandomSampler
 
 from clusterrun.training import remainder
 
@@ -26,3 +27,25 @@ def test_the_rest_of_an_epoch_is_dealt_out(case, monkeypatch):
     for rank, share in enumerate(expected):
         monkeypatch.setattr(remainder, "rank", lambda rank=rank: rank)
         assert batches.load(json.dumps({"size": 4, "ranks": left})) == share
+
+
+UNLISTABLE = {
+    "endless": itertools.count(),
+    "as good as endless": RandomSampler(range(8), replacement=True, num_samples=10**10),
+}
+
+
+@pytest.mark.parametrize("case", UNLISTABLE)
+def test_an_epoch_that_can_not_be_listed_is_left_alone(case):
+    assert remainder.RecordedBatches.install(DataLoader(range(8), 4, sampler=UNLISTABLE[case]), 4) is None
+
+
+def test_the_program_still_finds_its_batch_samplers_attributes():
+    loader = DataLoader(range(8), 4, drop_last=True)
+    remainder.RecordedBatches.install(loader, 4)
+    assert (loader.batch_sampler.batch_size, loader.batch_sampler.drop_last) == (4, True)
+
+
+def test_indices_that_are_no_plain_values_do_not_fail_a_save():
+    batches = remainder.RecordedBatches.install(DataLoader(range(8), batch_sampler=[[slice(0, 4)]]), 4)
+    assert list(batches) and batches.dump(0) == ""

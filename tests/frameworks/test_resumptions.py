@@ -22,12 +22,14 @@ def test_what_a_resumption_repeats_and_skips(tmp_path, monkeypatch):
     assert results.pop("Lightning alone, with max_steps and max_epochs") == {"repeated": 0, "skipped": 100}
     # Every fifth step and the last are the Trainer's own; of those that the job asked for, two are kept.
     assert set(results["Trainer, SIGTERM"].pop("kept")) == {f"checkpoint-{n}" for n in (5, 10, 15, 20, 25, 26, 18, 23)}
+    assert set(results["Trainer, a save due at an epoch's end"].pop("kept")) == {"checkpoint-13", "checkpoint-26"}
     assert results == {
         "SpeechBrain": exact(5),
         "SpeechBrain, dynamic batches": exact(5),
         "SpeechBrain, 8 x 2 to 4 x 4": exact(3),
         "SpeechBrain, a half-written checkpoint": exact(5),
         "SpeechBrain, SIGTERM in an epoch's last step": exact(13),
+        "SpeechBrain, a recipe that never accumulates": exact(5) | {"warned": True},
         "Lightning alone, from an epoch's end": {"repeated": 0, "skipped": 0},
         "Lightning": exact(5),
         "Lightning, dynamic batches": exact(5),
@@ -37,5 +39,6 @@ def test_what_a_resumption_repeats_and_skips(tmp_path, monkeypatch):
         "Lightning, from a validation in mid-step": exact(2),
         "Lightning, SIGTERM in an epoch's last step, from last.ckpt": exact(14),
         "Trainer alone": {"repeated": 0, "skipped": 0},
+        "Trainer, a save due at an epoch's end": exact(13, "evaluation"),
         "Trainer, SIGTERM": exact(7, "evaluation"),
     }
