@@ -32,7 +32,7 @@ class Epoch:
         self._samples, self._whole, self._cut, self._seed = samples, whole, cut, seed
         self._lengths = lengths if cut.shares else None
         self._runs_per_step = cut.shares or 1
-        self._fills = last == "fill"
+        self._fills, self._shuffles_steps = last == "fill", shuffle_steps
         if self._lengths is None:
             edges = torch.cat([torch.arange(0, len(samples), cut.effective), torch.tensor([len(samples)])])
             full = len(samples) // cut.effective
@@ -53,20 +53,21 @@ class Epoch:
 
     def micro_batches(self, index: int, batching: Batching, rank: int) -> tuple[list[list[int]], int]:
         """One rank's micro-batches in a step, and the number of samples that all ranks have in it."""
-        step = int(self._sequence[index])
+        step = int(self._sequence[index]) if self._shuffles_steps else index
         first = step * self._runs_per_step
-        edges = self._edges[first : first + self._runs_per_step + 1]
-        start, end = int(edges[0]), int(edges[-1])
+        edges = self._edges[first : first + self._runs_per_step + 1].tolist()
+        start, end = edges[0], edges[-1]
         fills = self._fills and step == self._full
         if self._lengths is None:
             samples = self._samples[start:end]
             if fills:
                 samples = torch.cat([samples, self._others(samples, self._cut.effective - len(samples))])
             dealt = samples[rank :: batching.world_size].tolist()
-            return split_evenly(dealt, batching.parts(len(samples))), len(samples)
+            count = self._cut.effective if fills else end - start
+            return split_evenly(dealt, batching.parts(count)), count
 
         count, lacking = end - start, self._runs_per_step - (len(edges) - 1)
-        share = self._samples[int(edges[rank]) : int(edges[rank + 1])] if rank < len(edges) - 1 else self._samples[:0]
+        share = self._samples[edges[rank] : edges[rank + 1]] if rank < len(edges) - 1 else self._samples[:0]
         if fills:
             extra = self._other_shares(self._samples[start:end], lacking, self._lengths)
             count += sum(map(len, extra))

@@ -211,3 +211,20 @@ MISTAKES = {
 def test_a_mistake_is_named(message):
     with pytest.raises(ValueError, match=message):
         MISTAKES[message]()
+
+
+@pytest.mark.parametrize(
+    ("order", "samples"),
+    [
+        ("shuffle", [28580, 159693, 5408, 77604]),
+        ("ascending", [84238, 88244, 92250, 96256]),
+        ("descending", [116342, 112336, 108330, 104324]),
+        ("bucketed", [129833, 134550, 176893, 117729]),
+    ],
+)
+def test_a_position_in_a_stored_checkpoint_keeps_its_meaning(order, samples):
+    lengths = (torch.arange(200_000) * 7919 % 2003) / 100
+    data, batching = DataOrder(len(lengths), seed=1, order=order, lengths=lengths), Batching(4, world_size=2)
+    position = Position.from_plain({"epoch": 2, "taken": [[8, None, None, 20_000]]})
+    assert data.identity["lengths"] == 52186646853939250
+    assert next(data.steps(batching, 1, position)).micro_batches == [samples]
