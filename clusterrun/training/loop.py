@@ -20,7 +20,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from clusterrun.probe import program
 from clusterrun.probe.oom import is_oom
 
-from . import resumption, seeds
+from . import feasibility, resumption, seeds
 from .batching import Batching
 from .exchange import Exchange
 from .group import Group
@@ -262,7 +262,7 @@ class Loop:
         plans, ahead = itertools.tee(itertools.chain([first], plans))
         with self._loading(load(ahead)) as loader:
             for number, plan in enumerate(plans, start=shared.keeper.step + 1):
-                self._check_feasible(plan, needs_lockstep)
+                feasibility.check_step(plan, self.rank, len(self._replicas.models), needs_lockstep)
                 program.expect_steps(last_step(number, plan))
                 step_seed = seeds.derive(seed, number, self.rank)
                 self._step = step = Step(number, plan, step_seed, loader, shared, conditions.progress(plan.after))
@@ -281,36 +281,9 @@ class Loop:
             notes = [*notes, *self._restoration.mismatches(self._state)]
             self._restoration = None  # it holds a second copy of the weights
         if self._settings.checkpoint_dir is not None:
-            if not self._state.objects:
-                notes.append("Nothing was passed to loop.track, so there will be no checkpoints.")
-            elif self._untracked_model():
-                raise RuntimeError("A model from loop.ddp was not passed to loop.track, so a resume would lose it.")
-            elif self._state.sharded_names:
-                notes.append(
-                    f"The state of {', '.join(self._state.sharded_names)} is sharded, so one rank can't rescue it: "
-                    "a hang or a crash goes back to the last periodic checkpoint."
-                )
+            notes = [*notes, *feasibility.check_tracking(self._state, self._replicas)]
         for note in notes:
             self._tell(note)
-
-    def _untracked_model(self) -> bool:
-        tracked = {id(parameter) for module in self._state.modules for parameter in module.parameters()}
-        known = (*self._state.modules, *self._state.optimizers)
-        # An object of the user's own may hold the model.
-        only_known = len(known) == len(self._state.objects)
-        return only_known and any(tracked.isdisjoint(map(id, model.parameters())) for model in self._replicas.models)
-
-    def _check_feasible(self, plan: PlannedStep, needs_lockstep: str | None) -> None:
-        if needs_lockstep and not plan.in_lockstep:
-            raise RuntimeError(
-                f"With {needs_lockstep}, all ranks need equally many micro-batches, and in epoch {plan.epoch} they "
-                "would not have. Pass last='fill' or last='drop'; with budget=True, accumulation must also be 1."
-            )
-        if not plan.micro_batches and len(self._replicas.models) > 1:
-            raise RuntimeError(
-                f"Rank {self.rank} has no sample in the epoch's last step, and can't tell in which order several DDP "
-                "models reduce their gradients. Wrap them as one module, or pass last='fill' or last='drop'."
-            )
 
     def _vote(self) -> tuple[bool, bool]:
         every = self._settings.every_seconds

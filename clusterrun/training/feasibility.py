@@ -1,0 +1,37 @@
+"""What would hang the ranks, or lose a model at a resume, is refused before it does."""
+
+from __future__ import annotations
+
+from .order import PlannedStep
+from .replicas import Replicas
+from .state import TrackedState
+
+
+def check_tracking(state: TrackedState, replicas: Replicas) -> list[str]:
+    """For a loop that takes checkpoints. Returns what the user should know."""
+    if not state.objects:
+        return ["Nothing was passed to loop.track, so there will be no checkpoints."]
+    tracked = {id(parameter) for module in state.modules for parameter in module.parameters()}
+    # An object of the user's own may hold the model.
+    only_known = len(state.modules) + len(state.optimizers) == len(state.objects)
+    if only_known and any(tracked.isdisjoint(map(id, model.parameters())) for model in replicas.models):
+        raise RuntimeError("A model from loop.ddp was not passed to loop.track, so a resume would lose it.")
+    if state.sharded_names:
+        return [
+            f"The state of {', '.join(state.sharded_names)} is sharded, so one rank can't rescue it: "
+            "a hang or a crash goes back to the last periodic checkpoint."
+        ]
+    return []
+
+
+def check_step(plan: PlannedStep, rank: int, ddp_models: int, needs_lockstep: str | None) -> None:
+    if needs_lockstep and not plan.in_lockstep:
+        raise RuntimeError(
+            f"With {needs_lockstep}, all ranks need equally many micro-batches, and in epoch {plan.epoch} they "
+            "would not have. Pass last='fill' or last='drop'; with budget=True, accumulation must also be 1."
+        )
+    if not plan.micro_batches and ddp_models > 1:
+        raise RuntimeError(
+            f"Rank {rank} has no sample in the epoch's last step, and can't tell in which order several DDP "
+            "models reduce their gradients. Wrap them as one module, or pass last='fill' or last='drop'."
+        )
