@@ -19,7 +19,7 @@ import yaml
 import clusterrun
 from clusterrun.runs.layout import RunDir
 from clusterrun.watchdog.launching import run_key
-from clusterrun.worker.node import sweep
+from clusterrun.worker.scratch import sweep
 
 T = TypeVar("T")
 

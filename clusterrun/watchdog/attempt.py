@@ -26,7 +26,7 @@ from clusterrun.watchdog.reporter import Reporter
 from clusterrun.watchdog.scene import Scene
 from clusterrun.watchdog.signatures import Signatures
 from clusterrun.watchdog.tenure import HANDOVER_SECONDS, Tenure
-from clusterrun.worker.node import sweep
+from clusterrun.worker.scratch import sweep
 
 _PASS_SECONDS = 0.1
 _ANSWER_SECONDS = 5  # for a roll call after a crash, and for its culprit to follow its victims out

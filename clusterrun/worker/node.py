@@ -1,4 +1,4 @@
-"""What a node's workers share: a private folder in memory, and one of them as their link to shared storage."""
+"""A node's link to shared storage: one of its workers publishes the heartbeats of all, and fetches the orders."""
 
 from __future__ import annotations
 
@@ -6,55 +6,25 @@ import contextlib
 import fcntl
 import os
 import shutil
-import stat
-import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
-import clusterrun.probe
 from clusterrun.runs.files import read_json
 from clusterrun.runs.heartbeats import Heartbeat, parse_heartbeats, write_heartbeats
 from clusterrun.runs.layout import AttemptDir
 from clusterrun.runs.orders import Launch, Orders, read_orders, write_orders
-from clusterrun.worker import tree
 
 _ALERT_SECONDS = 5  # after news, more is likely to follow: look for orders at every turn
 
 
-def _memory_folder() -> Path:
-    return Path("/dev/shm") if os.access("/dev/shm", os.W_OK) else Path(tempfile.gettempdir())
-
-
-def sweep(run_key: str, *, up_to_attempt: int) -> None:
-    """Remove what this run's killed workers left on this node: their programs and their folders."""
-
-    def is_stale(folder: Path) -> bool:
-        parts = folder.name.split("-")
-        return parts[:2] == ["clusterrun", run_key] and len(parts) == 5 and int(parts[2]) <= up_to_attempt
-
-    tree.kill(tree.marked(lambda channel: is_stale(channel.parent)))
-    for folder in _memory_folder().glob(f"clusterrun-{run_key}-[0-9]*"):
-        with contextlib.suppress(OSError, ValueError):
-            if _is_private(folder) and is_stale(folder):
-                shutil.rmtree(folder)
-
-
-def _is_private(folder: Path) -> bool:
-    status = folder.lstat()
-    return stat.S_ISDIR(status.st_mode) and status.st_uid == os.getuid() and not status.st_mode & 0o077
-
-
 class Node:
-    def __init__(self, attempt: AttemptDir, launch: Launch, task: int) -> None:
-        self._attempt, self._launch, self._task = attempt, launch, task
+    def __init__(self, attempt: AttemptDir, launch: Launch, task: int, scratch: Path) -> None:
+        self._attempt, self._launch, self._task, self._folder = attempt, launch, task, scratch
         self._rank = task // launch.tasks_per_node
-        self._folder = _memory_folder() / f"clusterrun-{launch.run_key}-{launch.attempt}-{launch.token}-{self._rank}"
         self._news = self._folder / "news"
-        self.channel = self._folder / f"task-{task}"
-        self._make_folders()
         self._link_lock = os.open(self._folder / "link.lock", os.O_RDWR | os.O_CREAT, 0o600)
         self._publish_lock = os.open(self._folder / "publish.lock", os.O_RDWR | os.O_CREAT, 0o600)
         self._is_link = False
@@ -65,19 +35,8 @@ class Node:
     def alert(self) -> bool:
         return time.monotonic() < self._alert_until
 
-    def copy_probe(self) -> Path:
-        """Here a container sees it too, and an upgrade of clusterrun doesn't change it under a running job."""
-        # The path outlives the folder, in whatever inherits PYTHONPATH. Nobody else may know enough to make it anew.
-        source, copy = Path(clusterrun.probe.__file__).parent, self.channel / os.urandom(8).hex() / "probe"
-        for file in source.rglob("*.py"):
-            target = copy / file.relative_to(source)
-            target.parent.mkdir(parents=True, exist_ok=True)
-            target.write_bytes(file.read_bytes())
-        return copy / "boot"
-
     def report(self, heartbeats: list[Heartbeat], *, urgent: bool) -> None:
         with contextlib.suppress(OSError):
-            self._make_folders()  # systemd empties /dev/shm when the user's last login ends
             write_heartbeats(self._folder / f"task-{self._task}.json", heartbeats, worker=os.getpid())
             if urgent:
                 self._news.touch()
@@ -98,7 +57,6 @@ class Node:
 
     def leave(self) -> None:
         """Publish this worker's last word. The last one out removes the folder."""
-        shutil.rmtree(self.channel, ignore_errors=True)
         with self._publishing():
             heartbeats = self._gather()
             if not heartbeats:
@@ -145,9 +103,3 @@ class Node:
                     heartbeat.worker_lost = gone and not heartbeat.ended
                     gathered.append(heartbeat)
         return gathered
-
-    def _make_folders(self) -> None:
-        self._folder.mkdir(mode=0o700, exist_ok=True)
-        if not _is_private(self._folder):
-            raise PermissionError(f"{self._folder} is not this user's private folder")
-        self.channel.mkdir(exist_ok=True)

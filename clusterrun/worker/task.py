@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import select
+import shutil
 import signal
 import time
 from pathlib import Path
@@ -16,9 +17,10 @@ from clusterrun.runs.layout import AttemptDir
 from clusterrun.runs.orders import Orders, read_launch
 from clusterrun.worker import cgroup, gpus, tree
 from clusterrun.worker.environment import program_argv, program_environment
-from clusterrun.worker.node import Node, sweep
+from clusterrun.worker.node import Node
 from clusterrun.worker.observer import Observer
 from clusterrun.worker.program import Program
+from clusterrun.worker.scratch import Scratch, sweep
 
 _TURN_SECONDS = 0.1
 # A recovery waits for several turns in a row. In a large job, quick ones would flood the storage with reads.
@@ -41,12 +43,11 @@ class _Task:
         self.take_over_signals()
         if launch.attempt > 1:
             sweep(launch.run_key, up_to_attempt=launch.attempt - 1)
-        self.node = Node(attempt, launch, number)
-        env = program_environment(launch, number, os.environ, channel=self.node.channel, probe=self.node.copy_probe())
-        self.observer = Observer(self.node.channel, gpus.assigned(env))
-        self.program = Program(
-            program_argv(launch, number), env, launch.workdir, attempt.log(number), self.node.channel
-        )
+        self.scratch = scratch = Scratch(launch, number)
+        self.node = Node(attempt, launch, number, scratch.path)
+        env = program_environment(launch, number, os.environ, channel=scratch.channel, probe=scratch.probe_boot)
+        self.observer = Observer(scratch.channel, gpus.assigned(env))
+        self.program = Program(program_argv(launch, number), env, launch.workdir, attempt.log(number), scratch.channel)
 
     def take_over_signals(self) -> None:
         def on_terminate(*_: object) -> None:
@@ -76,8 +77,10 @@ class _Task:
                 self.program.poll()
                 time.sleep(_TURN_SECONDS / 10)
             self.state.ended, self.state.survivors = True, self.program.survivors
-            self.report(urgent=True)
-            self.node.leave()
+            if self.scratch.usable():
+                self.report(urgent=True)
+                shutil.rmtree(self.scratch.channel, ignore_errors=True)
+                self.node.leave()
 
     def watch(self) -> None:
         report_at, told = 0.0, None
@@ -85,6 +88,9 @@ class _Task:
             self.program.poll()
             if self.program.ended:
                 return
+            if not self.scratch.usable():  # to the supervisor that is "unknown", and the program trains on
+                self.sleep()
+                continue
             news = (self.program.exit_code, self.state.terminated, self.orders)
             if news != told or time.monotonic() >= report_at:
                 # While an order is being carried out, the supervisor is waiting to hear of it.
