@@ -11,8 +11,10 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from clusterrun.runs.files import append_line, read_lines
+from clusterrun.runs.fold import fold
 from clusterrun.runs.layout import RunDir
-from clusterrun.runs.status import Event, RunStatus, fold
+from clusterrun.runs.status import Event, RunStatus
+from clusterrun.spec.errors import BadInput
 
 if TYPE_CHECKING:
     from filelock import BaseFileLock
@@ -61,6 +63,9 @@ class Journal:
     def _lock(self) -> BaseFileLock:
         from filelock import FileLock, SoftFileLock  # slow to import, and most commands only read
 
+        # Every change takes the lock. Another user's run holds their commands, and its job is not in our queue.
+        if not self.run.is_own():
+            raise BadInput(f"{self.run.path} belongs to another user, and only its owner can change a run.")
         lock = FileLock(self.run.lock, mode=0o600)
         try:
             with lock.acquire(timeout=0):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +10,16 @@ from pathlib import Path
 @dataclass(frozen=True)
 class RunDir:
     path: Path
+
+    def is_own(self) -> bool:
+        status = self.path.stat()
+        if status.st_uid == os.geteuid() or os.geteuid() == 0:
+            return status.st_uid == os.geteuid()
+        try:  # some mounts show another id for the user's own files; only an owner may set the mode
+            self.path.chmod(status.st_mode)
+        except OSError:
+            return False
+        return True
 
     @property
     def journal(self) -> Path:

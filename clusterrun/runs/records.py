@@ -91,7 +91,7 @@ class Outcome:
     resumed_position: int | None = None
     saved_position: int | None = None
     further: bool = False  # than every attempt before it
-    accumulates: bool = False
+    accumulates: bool = False  # by its own word: Loop or an integration
     survivors: int = 0
     seconds: float = 0.0
     startup_seconds: float = 0.0

@@ -83,17 +83,15 @@ def split_by_rank(ranks: Sequence[Heartbeat]) -> dict[int, Split]:
     sampled = [r for r in ranks if r.steps and r.data_ms + r.compute_ms + r.sync_ms + r.other_ms >= _LEAST_SAMPLED_MS]
     if not any(rank.data_ms or rank.compute_ms or rank.sync_ms for rank in sampled):
         return {}
+    totals = zip(sampled, total_milliseconds(sampled), strict=True)
+    return {rank.rank: Split(*(ms / rank.steps for ms in parts)) for rank, parts in totals}
+
+
+def total_milliseconds(ranks: Sequence[Heartbeat]) -> list[tuple[int, int, int, int]]:
+    """For each rank, in the order of PARTS."""
     # A stack can't tell a backward pass from the wait at its end. The rank that spends least there waits for nobody.
-    backward = min(rank.sync_ms for rank in sampled)
-    return {
-        rank.rank: Split(
-            *(
-                ms / rank.steps
-                for ms in (rank.data_ms, rank.compute_ms + backward, rank.sync_ms - backward, rank.other_ms)
-            )
-        )
-        for rank in sampled
-    }
+    backward = min((rank.sync_ms for rank in ranks), default=0)
+    return [(rank.data_ms, rank.compute_ms + backward, rank.sync_ms - backward, rank.other_ms) for rank in ranks]
 
 
 def typical(splits: Iterable[Split]) -> Split:

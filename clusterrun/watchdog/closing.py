@@ -26,7 +26,6 @@ def abandoned_outcome(status: RunStatus, attempt: Attempt, cause: Cause) -> Outc
         status.attempts[:-1],
         cause,
         new_checkpoint=None,
-        takes_accumulation=False,
         seconds=progress.seconds if progress else 0.0,
         startup_seconds=0.0,
         unsaved_seconds=progress.unsaved_seconds if progress else 0.0,

@@ -17,7 +17,7 @@ from clusterrun.spec.placeholders import fill_text, uses
 from clusterrun.spec.plan import Plan
 from clusterrun.watchdog.deadlines import Timeouts
 from clusterrun.watchdog.recovery import Rules
-from clusterrun.watchdog.resume import Checkpoint, usable_checkpoints
+from clusterrun.watchdog.resume_glob import Checkpoint, usable_checkpoints
 
 _HEARTBEAT_SECONDS = 1.0
 
@@ -52,13 +52,10 @@ def rules_of(plan: Plan) -> Rules:
         least_size=job.batch.min,
         size_multiple=job.world_size if job.batch.scope == "global" else 1,
         allow_effective_change=job.batch.allow_effective_change,
+        passes_size=uses(job.command, job.env, "batch_size"),
+        passes_accumulation=uses(job.command, job.env, "accumulation"),
         routes=(Route.RELAUNCH,) if plan.local else tuple(map(Route, plan.site.routes)),
     )
-
-
-def takes_accumulation(job: Job) -> bool:
-    """A command that names neither value can only be reading both from the environment."""
-    return uses(job.command, job.env, "accumulation") or not uses(job.command, job.env, "batch_size")
 
 
 def checkpoints_of(job: Job, run: RunDir, damaged: list[str]) -> list[Checkpoint]:

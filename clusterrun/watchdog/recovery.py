@@ -33,7 +33,14 @@ class Rules:
     least_size: int = 1
     size_multiple: int = 1  # the world size, where the batch is global
     allow_effective_change: bool = True
+    passes_size: bool = True  # the command has {batch_size}
+    passes_accumulation: bool = False
     routes: Collection[Route] = tuple(Route)
+
+    @property
+    def command_accumulates(self) -> bool:
+        """One that names neither value can only be reading both from the environment."""
+        return self.passes_accumulation or not self.passes_size
 
 
 @dataclass(frozen=True)
@@ -96,7 +103,11 @@ def shrink(batch: Batch, rules: Rules, *, accumulates: bool) -> Decision:
 def _remedy(situation: Situation, rules: Rules) -> Decision:
     diagnosis = situation.diagnosis
     if diagnosis.cause in MEMORY or (diagnosis.cause is Cause.HANG and _hang_may_be_memory(situation, rules)):
-        decision = shrink(situation.batch, rules, accumulates=situation.outcome.accumulates)
+        reads_batch = situation.outcome.accumulates
+        decision = shrink(situation.batch, rules, accumulates=reads_batch or rules.command_accumulates)
+        if decision.batch and not (reads_batch or rules.passes_size):
+            unpassed = "CLUSTERRUN_BATCH_SIZE" + " and CLUSTERRUN_ACCUMULATION" * (not rules.passes_accumulation)
+            return replace(decision, reason=f"{decision.reason}, provided that the program reads {unpassed}")
         if decision.action is Action.STOP and diagnosis.cause is Cause.HANG:
             return replace(decision, reason=f"{decision.reason}; recovery.on_hang=restart would retry instead")
         return decision

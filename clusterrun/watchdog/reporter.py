@@ -12,6 +12,7 @@ from clusterrun.runs.heartbeats import Heartbeat
 from clusterrun.runs.journal import Busy
 from clusterrun.runs.layout import AttemptDir
 from clusterrun.runs.progress import Progress, write_progress
+from clusterrun.runs.timing import total_milliseconds
 from clusterrun.watchdog.deadlines import Verdict
 from clusterrun.watchdog.outcome import highest
 from clusterrun.watchdog.tenure import Tenure
@@ -71,9 +72,8 @@ class Reporter:
             self._recent.append((now, self._steps))
             then, steps_then = self._recent[0]
             rate = (self._steps - steps_then) / (now - then) if now > then else None
-        left, count = self._tenure.seconds_left(), len(ranks) or 1
-        # The rank that the others wait for spends the least time in its backward passes and collectives.
-        least_sync = min((rank.sync_ms for rank in ranks), default=0)
+        left, totals = self._tenure.seconds_left(), total_milliseconds(ranks) or [(0, 0, 0, 0)]
+        data_ms, compute_ms, waiting_ms, other_ms = (sum(part) // len(totals) for part in zip(*totals, strict=True))
         return Progress(
             time=round(time.time(), 3),
             seconds=round(now, 2),
@@ -92,10 +92,10 @@ class Reporter:
             memory_bytes=max((rank.memory_bytes for rank in ranks), default=0),
             gpu_memory_bytes=max((rank.gpu_memory_bytes for rank in ranks), default=0),
             allocation_seconds_left=round(left) if math.isfinite(left) else None,
-            data_ms=sum(rank.data_ms for rank in ranks) // count,
-            compute_ms=sum(rank.compute_ms for rank in ranks) // count + least_sync,
-            waiting_ms=sum(rank.sync_ms for rank in ranks) // count - least_sync,
-            other_ms=sum(rank.other_ms for rank in ranks) // count,
+            data_ms=data_ms,
+            compute_ms=compute_ms,
+            waiting_ms=waiting_ms,
+            other_ms=other_ms,
             metrics=next((rank.metrics for rank in ranks if rank.metrics), {}),
         )
 

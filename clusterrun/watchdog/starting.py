@@ -25,6 +25,7 @@ from clusterrun.spec.errors import BadInput
 from clusterrun.spec.placeholders import fill_text
 from clusterrun.spec.plan import Plan, with_overrides
 from clusterrun.spec.script import render_local, render_sbatch
+from clusterrun.watchdog.launching import rules_of
 from clusterrun.watchdog.notify_url import check_url
 from clusterrun.watchdog.submission import send
 
@@ -171,7 +172,8 @@ def _batch_to_resume_with(status: RunStatus, plan: Plan, overrides: Sequence[str
     if given & {"batch", "batch.accumulation"} or not (size and batch.effective):
         return Batch(size, asked.accumulation)
     # A size alone is a shrink by hand: keep the effective batch where that can be done.
-    keeps = batch.effective % size == 0 and (not status.attempts or any(a.outcome.accumulates for a in status.attempts))
+    accumulates = rules_of(plan).command_accumulates or any(attempt.outcome.accumulates for attempt in status.attempts)
+    keeps = accumulates and batch.effective % size == 0
     return Batch(size, batch.effective // size if keeps else batch.accumulation)
 
 
@@ -203,10 +205,13 @@ def _claim(run: RunDir) -> list[Path]:
     made = [folder for folder in (*reversed(run.path.parents), run.path) if not folder.exists()]
     try:
         run.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not run.is_own():
+            raise BadInput(f"{run.path} belongs to another user. Choose another --run-dir.")
         if not any(run.path.iterdir()):
-            run.script.touch(mode=0o600, exist_ok=False)  # of two commands that race, one fails here
             run.path.chmod(0o700)
-            return made
+            if not any(run.path.iterdir()):  # until now, others may have been able to add to it
+                run.script.touch(mode=0o600, exist_ok=False)  # of two commands that race, one fails here
+                return made
     except FileExistsError:
         pass
     except OSError as error:

@@ -20,8 +20,8 @@ from clusterrun.watchdog.fleet import Fleet
 from clusterrun.watchdog.handover import hand_over
 from clusterrun.watchdog.outcome import measure
 from clusterrun.watchdog.ports import reserved_port
-from clusterrun.watchdog.recovery import MEMORY, Rules, Situation, decide
-from clusterrun.watchdog.resume import Checkpoint
+from clusterrun.watchdog.recovery import MEMORY, Situation, decide
+from clusterrun.watchdog.resume_glob import Checkpoint
 from clusterrun.watchdog.staging import stage
 from clusterrun.watchdog.tenure import Superseded, Tenure
 
@@ -34,6 +34,7 @@ class Supervisor:
     def __init__(self, tenure: Tenure) -> None:
         self._tenure, self._journal, self._plan = tenure, tenure.journal, tenure.plan
         self._run, self._job = tenure.journal.run, tenure.plan.job
+        self._rules = launching.rules_of(tenure.plan)
 
     def run(self) -> int:
         """The job's exit status."""
@@ -74,9 +75,7 @@ class Supervisor:
                 # Only a node's death takes the supervisor without a line in the log.
                 why = before or attempt.diagnosis or ending(Cause.NODE_FAILURE, confirmed=False)
                 why = ending(Cause.CANCELLED) if cancelled else why
-                outcome = abandoned_outcome(status, attempt, why.cause)
-                outcome = replace(outcome, accumulates=outcome.accumulates or launching.takes_accumulation(self._job))
-                self._conclude(why, outcome, None, serves=False)
+                self._conclude(why, abandoned_outcome(status, attempt, why.cause), None, serves=False)
             elif cancelled:
                 self._tenure.say("finished", state=State.CANCELLED, reason="cancelled during a recovery")
             return not self._journal.status().state.final
@@ -120,10 +119,6 @@ class Supervisor:
             self._tenure.say("finished", state=State.FAILED, reason="\n".join([why.summary, *why.evidence]))
         else:
             hand_over(self._tenure, routes)
-
-    @property
-    def _rules(self) -> Rules:
-        return launching.rules_of(self._plan)
 
     def _attempt(self) -> Decision:
         status, allocation = self._journal.status(), self._tenure.allocation
@@ -176,7 +171,6 @@ class Supervisor:
             status.attempts,
             diagnosis.cause if diagnosis else None,
             new_checkpoint=bool(found and found[-1] != checkpoint) if self._job.resume else None,
-            takes_accumulation=launching.takes_accumulation(self._job),
             seconds=now,
             startup_seconds=live.reporter.first_step_at or 0.0,
             unsaved_seconds=live.reporter.unsaved_seconds(now),

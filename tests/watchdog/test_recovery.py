@@ -151,8 +151,23 @@ FURTHER = {  # after an attempt of 100 steps that reached step 100: the rank, `r
 def test_further(rule):
     fields, new_checkpoint, expected = FURTHER[rule]
     earlier = [Attempt(1, None, Batch(8, 1), (), 0, outcome=Outcome(steps=100, position=100))]
-    times = {"seconds": 9, "startup_seconds": 1, "unsaved_seconds": 2, "takes_accumulation": True}
+    times = {"seconds": 9, "startup_seconds": 1, "unsaved_seconds": 2}
     outcome = measure(
         [Heartbeat(0, 0, pid=1, **fields)], earlier, Cause.TIME_LIMIT, new_checkpoint=new_checkpoint, **times
     )
     assert (outcome.further, outcome.lost_seconds) == (expected, 3)
+
+
+@pytest.mark.parametrize(
+    ("size", "accumulation", "loop", "ending"),
+    [
+        (True, True, False, "the effective batch stays the same"),
+        (False, False, True, "the effective batch stays the same"),
+        (True, False, False, "the effective batch changes from 8 to 4"),
+        (False, True, False, "provided that the program reads CLUSTERRUN_BATCH_SIZE"),
+        (False, False, False, "provided that the program reads CLUSTERRUN_BATCH_SIZE and CLUSTERRUN_ACCUMULATION"),
+    ],
+)
+def test_a_shrink_claims_only_what_is_known_to_reach_the_program(size, accumulation, loop, ending):
+    situation = Situation(Diagnosis(Cause.OUT_OF_MEMORY, ""), Outcome(accumulates=loop), Batch(8, 1))
+    assert decide(situation, Rules(passes_size=size, passes_accumulation=accumulation)).reason.endswith(ending)
