@@ -11,20 +11,30 @@ from typing import Protocol
 
 from clusterrun.runs.layout import AttemptDir, RunDir
 
-# Every other state, PREEMPTED and COMPLETING among them, may yet be followed by a requeue.
-_FINAL_STATES = frozenset({"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "OUT_OF_MEMORY", "BOOT_FAIL", "DEADLINE"})
+# squeue shows a flag, such as COMPLETING, in place of the state under it, and a requeued job as one that waits.
+# NODE_FAIL is not final: SLURM doesn't wait for a node that is down, where a supervisor may yet submit another job.
+_FINAL_STATES = frozenset(
+    {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "OUT_OF_MEMORY", "BOOT_FAIL", "DEADLINE", "PREEMPTED"}
+)
+_WAITING_STATES = frozenset(
+    {"PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "SPECIAL_EXIT", "RESV_DEL_HOLD", "EXPEDITING"}
+)
 
 
 @dataclass(frozen=True)
 class QueuedJob:
     id: str
     state: str  # in SLURM's words
-    reason: str = ""
     workdir: str = ""
+    reason: str = ""
 
     @property
     def over(self) -> bool:
         return self.state in _FINAL_STATES
+
+    @property
+    def waiting(self) -> bool:
+        return self.state in _WAITING_STATES
 
 
 @dataclass(frozen=True)

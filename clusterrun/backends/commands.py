@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import os
 import re
+import shutil
 import subprocess
 from collections.abc import Mapping
 
+# SLURM's words for a message that was lost, and for "not now".
 _UNREACHABLE = re.compile(
-    r"unable to contact slurm controller|socket timed out|connection refused|zero bytes were transmitted"
-    r"|backup controller in standby|temporarily unavailable|transport endpoint|communication connection failure"
-    r"|connection reset",
+    r"unable to contact slurm controller|(socket|connection) timed out|connection (refused|reset|forced closed)"
+    r"|zero bytes were transmitted|transport endpoint|communication (connection|shutdown) failure"
+    r"|message (send|receive) failure|missing socket|in standby mode|rate limit exceeded|temporarily unavailable"
+    r"|can not be altered now|problem talking to (the )?database",
     re.IGNORECASE,
 )
 # These would change what a command prints, or hide jobs from it.
@@ -31,6 +34,13 @@ class NotInstalled(SlurmError):
 
 def error_from(words: str) -> SlurmError:
     return Unreachable(words) if _UNREACHABLE.search(words) else SlurmError(words)
+
+
+def require_command(name: str) -> str:
+    """Its path."""
+    if path := shutil.which(name):
+        return path
+    raise NotInstalled(f"{name} is not on PATH")
 
 
 def run_slurm(*argv: str, stdin: str = "", env: Mapping[str, str] | None = None, timeout: float = 60) -> str:

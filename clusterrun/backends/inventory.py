@@ -1,8 +1,10 @@
 """Asks SLURM what the cluster has, and whether it would take a script."""
 
 import os
+from collections.abc import Mapping, Sequence
 
 from clusterrun.backends.commands import run_slurm
+from clusterrun.backends.sbatch_input import exclusion, sbatch_environment
 from clusterrun.spec.live import SINFO_FORMAT, LivePartition, parse_partitions
 
 
@@ -13,8 +15,6 @@ def live_partitions() -> list[LivePartition]:
     )
 
 
-def try_script(script: str) -> None:
+def try_script(script: str, env: Mapping[str, str] = os.environ, exclude: Sequence[str] = ()) -> None:
     """Submits nothing. Raises `SlurmError`, in SLURM's words, if sbatch would refuse the script."""
-    # These would override the very directives that are being tried.
-    env = {name: value for name, value in os.environ.items() if not name.startswith("SBATCH_")}
-    run_slurm("sbatch", "--test-only", stdin=script, env=env)
+    run_slurm("sbatch", "--test-only", *exclusion(script, exclude), stdin=script, env=sbatch_environment(env, script))

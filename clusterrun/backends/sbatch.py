@@ -2,84 +2,68 @@
 
 from __future__ import annotations
 
-import contextlib
-import io
-import os
+import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import submitit
 from submitit.core.utils import FailedJobError
 
-from clusterrun.backends.commands import NotInstalled, error_from, run_slurm
+from clusterrun.backends.commands import Unreachable, error_from, require_command
+from clusterrun.backends.sbatch_input import exclusion, sbatch_environment
 from clusterrun.runs.layout import RunDir
 
-_KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS")
-_DEFAULTS_OF_THE_SITE = ("account", "qos", "reservation", "partition")
-
-
-def sbatch_environment(env: Mapping[str, str], script: str) -> dict[str, str]:
-    """Without what an enclosing job left, and without SBATCH_ variables that would overrule the script."""
-    open_choices = [f"SBATCH_{name.upper()}" for name in _DEFAULTS_OF_THE_SITE if not directive(script, name)]
-    return {
-        name: value
-        for name, value in env.items()
-        if name in _KEPT or name in open_choices or not name.startswith(("SLURM_", "SLURMD_", "SRUN_", "SBATCH_"))
-    }
-
-
-def directive(script: str, name: str) -> str:
-    found = re.search(rf"^#SBATCH\s+--{name}=(.*)$", script, re.MULTILINE)
-    return found[1].strip().strip("'\"") if found else ""
-
-
-def check_exclusion(run: RunDir, env: Mapping[str, str], exclude: Sequence[str]) -> None:
-    """Raises SlurmError unless the job could start without these nodes."""
-    script = run.script.read_text(encoding="utf-8")
-    run_slurm("sbatch", "--test-only", *_exclusion(script, exclude), stdin=script, env=sbatch_environment(env, script))
-
-
-def _exclusion(script: str, nodes: Sequence[str]) -> list[str]:
-    return [f"--exclude={','.join(filter(None, [directive(script, 'exclude'), *nodes]))}"] if nodes else []
+# submitit takes no environment, and prints a command's standard error. Swapping os.environ and sys.stderr around it
+# would disturb other threads, and `env -i` would show secrets to `ps`.
+_WITH_ENVIRONMENT = (
+    "import json, os, sys; os.dup2(1, 2); os.execvpe(sys.argv[2], sys.argv[2:], json.load(open(sys.argv[1])))"
+)
+_ACCEPTED = re.compile(r"^Submitted batch job (\d+)|^(\d+)(?:;\S+)?$", re.MULTILINE)
 
 
 def sbatch(run: RunDir, env: Mapping[str, str], *, after: str | None, exclude: Sequence[str]) -> str:
     """The new job's id."""
+    require_command("srun")  # or submitit refuses to start
     script = run.script.read_text(encoding="utf-8")
-    options = [f"--dependency=afterany:{after}"] * bool(after) + _exclusion(script, exclude)
+    options = [f"--dependency=afterany:{after}"] * bool(after) + exclusion(script, exclude)
     run.submitit.mkdir(exist_ok=True)
-    # submitit takes no environment, and prints the error that it also raises.
-    with _environment(sbatch_environment(env, script)), contextlib.redirect_stderr(io.StringIO()):
-        if _Executor.affinity() < 0:
-            raise NotInstalled("srun is not on PATH")
+    with tempfile.NamedTemporaryFile("w", dir=run.submitit, prefix=".environment-") as file:
+        json.dump(sbatch_environment(env, script), file)
+        file.flush()
+        argv = [sys.executable, "-IS", "-c", _WITH_ENVIRONMENT, file.name, require_command("sbatch"), *options]
         try:
-            return str(_Executor(run.submitit, script, options)._submit_command("").job_id)
+            return str(_Executor(run.submitit, script, argv)._submit_command("").job_id)
         except FailedJobError as error:
-            raise error_from(str(error)) from error
+            if isinstance(error.__cause__, subprocess.CalledProcessError) and error.__cause__.returncode > 0:
+                raise error_from(error.__cause__.output or "sbatch failed without a word") from error
+            raise Unreachable("sbatch was cut short") from error
+
+
+def job_id_in(output: str) -> str:
+    """A site's plugins may print remarks, or turn on --parsable. submitit takes the first "job 123" anywhere."""
+    replies = _ACCEPTED.findall(output)
+    if not replies:
+        raise Unreachable(f"sbatch named no job: {output}")
+    return "".join(replies[-1])
 
 
 class _Executor(submitit.SlurmExecutor):
     """Submits our script in place of submitit's own, whose tasks would requeue the job behind the supervisor's back."""
 
-    def __init__(self, folder: Path, script: str, options: Sequence[str]) -> None:
+    def __init__(self, folder: Path, script: str, argv: Sequence[str]) -> None:
         super().__init__(folder)
-        self._script, self._options = script, options
+        self._script, self._argv = script, argv
 
     def _make_submission_file_text(self, command: str, uid: str) -> str:
         return self._script
 
     def _make_submission_command(self, submission_file_path: Path) -> list[str]:
-        return ["sbatch", *self._options, str(submission_file_path)]
+        return [*self._argv, str(submission_file_path)]
 
-
-@contextlib.contextmanager
-def _environment(env: Mapping[str, str]) -> Iterator[None]:
-    original = dict(os.environ)
-    os.environ.clear()
-    os.environ.update(env)
-    try:
-        yield
-    finally:
-        os.environ.clear()
-        os.environ.update(original)
+    @staticmethod
+    def _get_job_id_from_submission_command(string: bytes | str) -> str:
+        return job_id_in(str(string))

@@ -10,11 +10,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from clusterrun.backends.base import Facts, Step
+from clusterrun.backends.clusters import directed_to, enclosing_cluster, is_remote
 from clusterrun.backends.commands import SlurmError, Unreachable, error_from, run_slurm
 from clusterrun.backends.tasks import task_argv
 from clusterrun.runs.layout import AttemptDir
 
-_FIELDS = ("State", "TimeLeft", "TimeLimit", "PreemptTime", "RestartCnt", "ExcNodes")
+_FIELDS = ("State", "TimeLeft", "TimeLimit", "PreemptTime", "RestartCnt")
+_RUNNING_STATES = ("RUNNING", "SUSPENDED", "CONFIGURING", "RESIZING", "SIGNALING", "STOPPED")
 _NEVER_STARTED = re.compile(r"Unable to (create step|confirm allocation|allocate resources)")
 _BUSY = re.compile(
     r"nodes are busy|Immediate execution impossible|(temporarily|presently) disabled|ports are in use"
@@ -28,51 +30,40 @@ class SlurmAllocation:
     def __init__(self, tasks_per_node: int, srun_args: Sequence[str]) -> None:
         self.job_id = os.environ["SLURM_JOB_ID"]
         self.restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
-        self.nodes = tuple(run_slurm("scontrol", "show", "hostnames", os.environ["SLURM_JOB_NODELIST"]).split())
+        # A job that was sent from another cluster may have inherited that cluster's SLURM_CONF.
+        self._remote = cluster if is_remote(cluster := enclosing_cluster()) else None
+        self._node_list = os.environ["SLURM_JOB_NODELIST"]
+        self.nodes = tuple(run_slurm("scontrol", "show", "hostnames", self._node_list, env=directed_to(None)).split())
         self._tasks_per_node, self._srun_args = tasks_per_node, srun_args
 
     def facts(self) -> Facts:
-        state, left, limit, preempt_time, restarts, _ = self._ask()
-        return Facts(
-            running=state in ("RUNNING", "SUSPENDED", "CONFIGURING", "RESIZING"),
-            seconds_left=_seconds(left),
-            limit_seconds=_seconds(limit),
-            cancelled=state == "CANCELLED",
-            preempted=preempt_time[:1].isdigit(),
-            requeued=int(restarts) > self.restarts,
-        )
+        return parse_facts(self._describe("-O", ",".join(f"{name}:|" for name in _FIELDS)), self.restarts)
 
     def start_workers(self, attempt: AttemptDir) -> Step:
         argv = [*self._srun(self._tasks_per_node), *self._srun_args, *task_argv(attempt, self.job_id)]
-        return _Srun(argv, {**os.environ, "SUBMITIT_EXECUTOR": "slurm"}, None, attempt.workers_log)
+        return _Srun(argv, directed_to(self._remote) | {"SUBMITIT_EXECUTOR": "slurm"}, None, attempt.workers_log)
 
     def start_on_each_node(self, argv: Sequence[str], env: Mapping[str, str], workdir: str, log: Path) -> Step:
-        return _Srun([*self._srun(1), "--label", *argv], env, workdir, log)
+        return _Srun([*self._srun(1), "--label", *argv], directed_to(self._remote, env), workdir, log)
 
     def requeue(self) -> None:
-        run_slurm("scontrol", "requeue", self.job_id)
+        self._run("scontrol", "requeue", self.job_id)
 
     def exclude(self, nodes: Sequence[str]) -> None:
         """Only once the job is back in the queue."""
-        already = [names for names in self._ask()[-1:] if names not in ("", "(null)")]
-        run_slurm("scontrol", "update", f"JobId={self.job_id}", f"ExcNodeList={','.join([*already, *nodes])}")
+        already = self._describe("-o", "%x").split()  # `-O ExcNodes` needs 24.05
+        self._run("scontrol", "update", f"JobId={self.job_id}", f"ExcNodeList={','.join([*already, *nodes])}")
 
     def failed_nodes(self) -> tuple[str, ...]:
-        listing = run_slurm("sinfo", "-h", "-a", "-N", "-n", os.environ["SLURM_JOB_NODELIST"], "-o", "%N %T", timeout=2)
-        rows = [line.split() for line in listing.splitlines()]
-        return tuple(dict.fromkeys(name for name, state in rows if state.startswith(("down", "fail")) or "*" in state))
+        listing = self._run("sinfo", "-h", "-a", "-N", "-n", self._node_list, "-o", "%N %T", timeout=2)
+        rows = re.findall(r"^(\S+) (?:down|fail|\S*\*)", listing, re.MULTILINE)  # `*` marks a node that is silent
+        return tuple(dict.fromkeys(rows))
 
-    def _ask(self) -> list[str]:
-        layout = ",".join(f"{name}:|" for name in _FIELDS)
-        row = (
-            run_slurm("squeue", "-h", "-t", "all", "-j", self.job_id, "-O", layout)
-            .strip()
-            .split("\n")[-1]
-            .split("|")[: len(_FIELDS)]
-        )
-        if len(row) < len(_FIELDS):
-            raise SlurmError(f"squeue does not list job {self.job_id}")
-        return [cell.strip() for cell in row]
+    def _describe(self, *layout: str) -> str:
+        return self._run("squeue", "-h", "-t", "all", "-j", self.job_id, *layout)
+
+    def _run(self, *argv: str, timeout: float = 60) -> str:
+        return run_slurm(*argv, env=directed_to(self._remote), timeout=timeout)
 
     def _srun(self, tasks_per_node: int) -> list[str]:
         cpus = os.environ.get("SLURM_CPUS_PER_TASK")
@@ -82,13 +73,33 @@ class SlurmAllocation:
             f"--ntasks={len(self.nodes) * tasks_per_node}",
             f"--ntasks-per-node={tasks_per_node}",
             *([f"--cpus-per-task={cpus}"] if cpus else []),  # 22.05 and 23.02 don't pass it on from sbatch
-            "--distribution=block",
-            "--export=ALL",
+            # MASTER_ADDR and the blame of a node rely on tasks in the order of `nodes`. From 26.05, `block` follows
+            # the network's topology instead.
+            f"--distribution=plane={tasks_per_node}",
+            "--export=ALL",  # or it follows the job's --export, and hides the setup from the command
             # Whatever the site's defaults: when one task ends, the others may have a checkpoint to save.
             "--kill-on-bad-exit=0",
             "--wait=0",
             "--immediate=5",  # an srun that waits through an outage goes on waiting for minutes after it
         ]
+
+
+def parse_facts(listing: str, restarts: int) -> Facts:
+    """From squeue's `_FIELDS`. `restarts` is the count with which this allocation began."""
+    cells = [cell.strip() for cell in listing.strip().rpartition("\n")[2].split("|")]
+    if len(cells) < len(_FIELDS):
+        raise SlurmError("squeue does not list this job")
+    state, left, limit, preempt_time, restarts_now = cells[: len(_FIELDS)]
+    limit_seconds = _seconds(limit)
+    return Facts(
+        running=state in _RUNNING_STATES,
+        # INVALID stands both for less than no time and for more than a year.
+        seconds_left=0.0 if left == "INVALID" and limit_seconds else _seconds(left),
+        limit_seconds=limit_seconds,
+        cancelled=state == "CANCELLED",
+        preempted=preempt_time[:1].isdigit(),
+        requeued=int(restarts_now) > restarts,
+    )
 
 
 class _Srun:
@@ -134,8 +145,8 @@ class _Srun:
 
 
 def _seconds(text: str) -> float | None:
-    """From squeue's [days-][hours:]minutes:seconds. It says INVALID once the limit has passed."""
+    """From squeue's [days-][hours:]minutes:seconds."""
     found = re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", text)
     if not found:
-        return 0.0 if text == "INVALID" else None
+        return None
     return float(sum(int(part or 0) * size for part, size in zip(found.groups(), (86400, 3600, 60, 1), strict=True)))

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, WithJsonSchema
 
 from clusterrun.spec.errors import Mistake
-from clusterrun.spec.sbatch_options import FLAGS, OPTIONAL_VALUE, OPTIONS, full_name
+from clusterrun.spec.sbatch_options import FLAGS, OPTIONAL_VALUE, OPTIONS, full_name, names_several_clusters
 from clusterrun.spec.values import FALSE_WORDS, TRUE_WORDS, to_line, to_list
 
 Directive = str | bool | None  # True is a bare flag; None removes the directive; only `requeue` is ever False
@@ -22,7 +22,7 @@ RESERVED = {
     "array": "a run is one job; use `clusterrun submit --sweep`",
     "wrap": "the program goes in `command`",
     "signal": "the supervisor times the limit itself",
-    "clusters": "a run is followed on the cluster that it was submitted from",
+    "external": "such a job runs no script",
     "uid": "a run belongs to the user who submits it",
     **dict.fromkeys(("wait", "test-only", "parsable", "quiet", "help", "usage", "version"), _NO_JOB),
 }
@@ -81,6 +81,8 @@ def to_directive(spelling: str, written: Any) -> tuple[str, Directive]:
         raise ValueError(f"but --{name} follows from `resources`.\nSet resources.{FROM_RESOURCES[name]} instead.")
     if name == "gres" and re.search(r"(^|,)(gres[:/])?gpu(:|,|$)", str(value)):
         raise ValueError("but GPUs follow from `resources`.\nSet resources.gpus_per_node and resources.gpu_type.")
+    if name == "clusters" and names_several_clusters(str(value)):
+        raise ValueError("but a run stays on one cluster.\nName one.")
     if name == "no-requeue":
         return "requeue", value if value is None else not value
     return name, None if value is False and name != "requeue" else value

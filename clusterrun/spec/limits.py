@@ -1,10 +1,12 @@
 """Whether a partition would take a job."""
 
+import os
 from collections.abc import Iterator
 
 from clusterrun.spec.cluster import Partition
 from clusterrun.spec.errors import Mistake
 from clusterrun.spec.job import Job, Resources
+from clusterrun.spec.sbatch_options import value_in_environment
 from clusterrun.spec.units import format_memory, parse_memory, parse_time
 from clusterrun.spec.values import choices
 
@@ -26,7 +28,7 @@ def with_defaults(job: Job, partition: Partition, name: str | None) -> Job:
 
 def breaches(job: Job, partition: Partition) -> Iterator[Mistake]:
     asked, limits = job.resources, partition.limits
-    where = f"partition {asked.partition!r}" if asked.partition else "this cluster"
+    where = _where(job)
 
     def over(key: str, allowed: object, rule: str = "allows") -> Mistake:
         return Mistake(("resources", key), f"but {where} {rule} {allowed}.\nPass resources.{key}={allowed}.")
@@ -56,12 +58,15 @@ def breaches(job: Job, partition: Partition) -> Iterator[Mistake]:
 
 
 def missing_requirements(job: Job, partition: Partition) -> Iterator[Mistake]:
-    where = f"partition {job.resources.partition!r}" if job.resources.partition else "this cluster"
     for name in partition.require:
         if name in Resources.model_fields:
             section, given = "resources", getattr(job.resources, name)
         else:
             section, given = "sbatch", (partition.sbatch | job.sbatch).get(name)
-        if not given:
+        if not (given or value_in_environment(name, os.environ)):
             remedy = f"Add `{section}: {{{name}: ...}}`, or pass {section}.{name}=VALUE."
-            yield Mistake((section, name), f"but {where} requires it.\n{remedy}")
+            yield Mistake((section, name), f"but {_where(job)} requires it.\n{remedy}")
+
+
+def _where(job: Job) -> str:
+    return f"partition {job.resources.partition!r}" if job.resources.partition else "this cluster"

@@ -1,4 +1,6 @@
-"""The options that sbatch has in SLURM 22.05 to 24.11. A site's plugins may add others."""
+"""The options that sbatch has in SLURM 22.05 to 26.05. A site's plugins may add others."""
+
+from collections.abc import Mapping
 
 SHORT = {
     "A": "account", "a": "array", "B": "extra-node-info", "b": "begin", "C": "constraint", "c": "cpus-per-task",
@@ -10,24 +12,46 @@ SHORT = {
 }  # fmt: skip
 
 FLAGS = frozenset({
-    "contiguous", "help", "hold", "ignore-pbs", "no-requeue", "overcommit", "oversubscribe", "parsable", "quiet",
-    "reboot", "requeue", "spread-job", "stepmgr", "test-only", "usage", "use-min-nodes", "verbose", "version", "wait",
+    "consolidate-segments", "contiguous", "external", "help", "hold", "ignore-pbs", "no-requeue", "overcommit",
+    "oversubscribe", "parsable", "quiet", "reboot", "requeue", "spread-job", "spread-segments", "stepmgr", "test-only",
+    "usage", "use-min-nodes", "verbose", "version", "wait",
 })  # fmt: skip
 
 OPTIONAL_VALUE = frozenset({"exclusive", "get-user-env", "nice", "no-kill", "oom-kill-step", "propagate", "resv-ports"})
 
 OPTIONS = FLAGS | OPTIONAL_VALUE | frozenset(SHORT.values()) | frozenset({
-    "acctg-freq", "batch", "bb", "bbf", "cluster-constraint", "comment", "container", "container-id",
+    "acctg-freq", "batch", "bb", "bbf", "cluster-constraint", "comment", "container", "container-id", "container-type",
     "cores-per-socket", "cpu-freq", "cpus-per-gpu", "deadline", "delay-boot", "export", "export-file", "extra", "gid",
     "gpu-bind", "gpu-freq", "gpus-per-node", "gpus-per-socket", "gpus-per-task", "gres", "gres-flags", "hint",
     "kill-on-invalid-dep", "mail-type", "mail-user", "mcs-label", "mem", "mem-bind", "mem-per-cpu", "mem-per-gpu",
-    "mincpus", "network", "ntasks-per-core", "ntasks-per-gpu", "ntasks-per-node", "ntasks-per-socket", "open-mode",
-    "power", "prefer", "priority", "profile", "reservation", "segment", "signal", "sockets-per-node", "switches",
-    "thread-spec", "threads-per-core", "time-min", "tmp", "tres-bind", "tres-per-task", "uid", "wait-all-nodes",
-    "wckey", "wrap",
+    "mem-update", "mincpus", "network", "ntasks-per-core", "ntasks-per-gpu", "ntasks-per-node", "ntasks-per-socket",
+    "open-mode", "power", "prefer", "priority", "profile", "reservation", "resources", "segment", "signal",
+    "sockets-per-node", "switches", "thread-spec", "threads-per-core", "time-min", "tmp", "tres-bind", "tres-per-task",
+    "uid", "wait-all-nodes", "wckey", "wrap",
 })  # fmt: skip
 
+NEEDS_VALUE = OPTIONS - FLAGS - OPTIONAL_VALUE
+
+# These say who pays and where a job goes, and leave its shape alone. Of two variables, sbatch prefers the first.
+DEFAULTING_VARIABLES = {
+    "account": ("SBATCH_ACCOUNT",),
+    "clusters": ("SLURM_CLUSTERS", "SBATCH_CLUSTERS"),
+    "partition": ("SBATCH_PARTITION",),
+    "qos": ("SBATCH_QOS",),
+    "reservation": ("SBATCH_RESERVATION",),
+    "wckey": ("SBATCH_WCKEY",),
+}
+
 _OLD_NAMES = {"tasks-per-node": "ntasks-per-node", "workdir": "chdir", "cluster": "clusters", "share": "oversubscribe"}
+
+
+def value_in_environment(option: str, env: Mapping[str, str]) -> str | None:
+    """What sbatch takes for an option that the script leaves out."""
+    return next((env[name] for name in DEFAULTING_VARIABLES.get(option, ()) if env.get(name)), None)
+
+
+def names_several_clusters(value: str) -> bool:
+    return "," in value or value.lower() == "all"
 
 
 def full_name(spelling: str) -> str:

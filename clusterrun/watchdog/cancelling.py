@@ -13,7 +13,7 @@ from clusterrun.runs.records import Cause, State
 from clusterrun.runs.status import RunStatus
 from clusterrun.watchdog.endings import ending
 from clusterrun.watchdog.following import follow
-from clusterrun.watchdog.reconcile import check_cluster, current_statuses, record_end
+from clusterrun.watchdog.reconcile import current_statuses, record_end
 from clusterrun.watchdog.submission import queue_for
 
 _END_SECONDS = 120
@@ -37,9 +37,9 @@ def cancel(run: RunDir) -> RunStatus:
             status = journal.status()
             # Without an answer the job stays in the queue. When it starts, it finds the run cancelled and exits.
             with contextlib.suppress(SlurmError):
-                check_cluster(status)
-                if status.job_id:
-                    queue_for(status).cancel(status.job_id)
+                queue = queue_for(status)
+                if status.job_id and queue.job(status.job_id, run):  # the id alone may be another job's by now
+                    queue.cancel(status.job_id)
             if not status.state.final:
                 record_end(journal, status, ending(Cause.CANCELLED))
     return journal.status()

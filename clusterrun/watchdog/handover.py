@@ -8,12 +8,11 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 
 from clusterrun.backends.commands import SlurmError, Unreachable
-from clusterrun.backends.sbatch import check_exclusion
+from clusterrun.backends.inventory import try_script
 from clusterrun.backends.slurm_allocation import SlurmAllocation
-from clusterrun.backends.slurm_queue import SlurmQueue
 from clusterrun.runs.files import read_json
 from clusterrun.runs.records import Cause, Route, State
-from clusterrun.watchdog.submission import readmission, send
+from clusterrun.watchdog.submission import queue_for, readmission, send
 from clusterrun.watchdog.tenure import Tenure
 
 _LONGEST_RETRY_SECONDS = 60
@@ -68,7 +67,7 @@ def _take(tenure: Tenure, route: Route) -> None:
             if _was_cancelled(tenure):
                 tenure.say("finished", state=State.CANCELLED, reason="cancelled during a recovery")
                 with contextlib.suppress(SlurmError):  # or it starts, finds the run ended, and exits
-                    SlurmQueue().cancel(job_id)
+                    queue_for(tenure.journal.status()).cancel(job_id)
 
 
 def _exclude_from_requeue(
@@ -77,7 +76,8 @@ def _exclude_from_requeue(
     if not nodes:
         return
     try:
-        check_exclusion(tenure.journal.run, env, nodes)  # `scontrol` would accept a list that leaves too few
+        script = tenure.journal.run.script.read_text(encoding="utf-8")
+        try_script(script, env, nodes)  # `scontrol` would accept a list that leaves too few
         allocation.exclude(nodes)
     except SlurmError as refusal:
         tenure.say("note", **readmission(nodes[-1], refusal))

@@ -6,9 +6,7 @@ import contextlib
 from collections.abc import Iterable
 
 from clusterrun.backends.base import Queue, QueuedJob
-from clusterrun.backends.commands import SlurmError, Unreachable
-from clusterrun.backends.local_queue import LocalQueue
-from clusterrun.backends.slurm_queue import SlurmQueue, cluster_name
+from clusterrun.backends.commands import SlurmError
 from clusterrun.runs.journal import Busy, Journal
 from clusterrun.runs.layout import RunDir
 from clusterrun.runs.records import Action, Cause, Decision, Diagnosis, State
@@ -17,37 +15,40 @@ from clusterrun.watchdog.closing import abandoned_outcome, last_ending
 from clusterrun.watchdog.endings import OWN_LINE, ending, logged_ending
 from clusterrun.watchdog.logs import read_log
 from clusterrun.watchdog.signatures import Signatures
-from clusterrun.watchdog.submission import unrecorded_job
+from clusterrun.watchdog.submission import queue_for, unrecorded_job
+
+# For a job whose log says nothing: most often, it never started.
+_ENDINGS_BY_STATE = {
+    "CANCELLED": ending(Cause.CANCELLED),
+    "TIMEOUT": ending(Cause.TIME_LIMIT),
+    "PREEMPTED": ending(Cause.PREEMPTED),
+    "OUT_OF_MEMORY": ending(Cause.HOST_MEMORY),
+    "BOOT_FAIL": Diagnosis(Cause.NODE_FAILURE, "a node failed to boot"),
+    "DEADLINE": Diagnosis(Cause.TIME_LIMIT, "the job could not end before its --deadline"),
+}
 
 
 def current_statuses(runs: Iterable[RunDir]) -> list[RunStatus]:
-    """With at most one call to SLURM."""
+    """With at most one call to each cluster."""
     # Journals first: a queue that was read earlier would lack a job that has just been submitted.
     statuses = [Journal(run).status() for run in runs]
-    slurm = SlurmQueue()
-    return [s if s.state.final else _reconcile(s, LocalQueue() if s.local else slurm) for s in statuses]
-
-
-def check_cluster(status: RunStatus) -> None:
-    """Clusters may share a home directory, and a job that is absent from this one may be running on another."""
-    here = None if status.local else cluster_name()
-    if status.cluster and here and status.cluster != here:
-        raise Unreachable(f"the run is on another cluster, {status.cluster}")
+    queues = {(status.local, status.cluster): queue_for(status) for status in statuses}
+    return [s if s.state.final else _reconcile(s, queues[s.local, s.cluster]) for s in statuses]
 
 
 def _reconcile(status: RunStatus, queue: Queue) -> RunStatus:
     journal = Journal(RunDir(status.run_dir))
     try:
-        check_cluster(status)
         job = queue.job(status.job_id, journal.run) if status.job_id else None
         adopted = unrecorded_job(journal, status, queue) if status.submitting else None
     except SlurmError as error:
         status.reason = f"as last recorded; {' '.join(str(error).split())}"
         return status
     if job and not job.over:
-        if job.state != "RUNNING":
-            status.state = State.PENDING if job.state == "PENDING" else status.state
-            status.reason = job.reason if job.state == "PENDING" else job.state.lower()
+        if job.waiting:
+            status.state, status.reason = State.PENDING, job.reason
+        elif job.state != "RUNNING":
+            status.reason = job.state.lower()
         return status
     with contextlib.suppress(Busy, OSError), journal.locked(timeout=0):
         if len(journal.status().events) == len(status.events):
@@ -86,8 +87,8 @@ def _why_gone(status: RunStatus, job: QueuedJob | None) -> Diagnosis:
     logged = last_ending(status) if supervised else None if ran_here else logged_ending(log, 0)
     if logged and logged.cause is not Cause.REQUEUED:
         return logged
-    if job and job.state == "CANCELLED":
-        return ending(Cause.CANCELLED)
+    if job and job.state in _ENDINGS_BY_STATE:
+        return _ENDINGS_BY_STATE[job.state]
     if job is None and (not log.exists() or (ran_here and (logged or not supervised))):
         return Diagnosis(Cause.CANCELLED, "the job left the queue without starting")
     lines = read_log(log, Signatures()).last_lines.splitlines()

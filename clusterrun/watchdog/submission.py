@@ -8,14 +8,15 @@ from collections.abc import Mapping
 from clusterrun.backends.base import Queue
 from clusterrun.backends.commands import SlurmError, Unreachable
 from clusterrun.backends.local_queue import LocalQueue
-from clusterrun.backends.slurm_queue import SlurmQueue, cluster_name
+from clusterrun.backends.sbatch_input import target_cluster
+from clusterrun.backends.slurm_queue import SlurmQueue
 from clusterrun.probe.slot import CHANNEL_VARIABLE
 from clusterrun.runs.journal import Journal
 from clusterrun.runs.status import RunStatus
 
 
 def queue_for(status: RunStatus) -> Queue:
-    return LocalQueue() if status.local else SlurmQueue()
+    return LocalQueue() if status.local else SlurmQueue(status.cluster)
 
 
 def send(journal: Journal, env: Mapping[str, str], *, after: str | None = None) -> str:
@@ -24,9 +25,10 @@ def send(journal: Journal, env: Mapping[str, str], *, after: str | None = None) 
         status = journal.status()
         job_id = unrecorded_job(journal, status, queue_for(status)) if status.submitting else None
         if job_id is None:
-            journal.append("submitting", cluster=None if status.local else cluster_name())
+            cluster = None if status.local else target_cluster(env, journal.run.script.read_text(encoding="utf-8"))
+            journal.append("submitting", cluster=cluster)
             own = {name: value for name, value in env.items() if name != CHANNEL_VARIABLE}  # a run may submit a run
-            job_id = _submit(journal, status, own, after)
+            job_id = _submit(journal, own, after)
         journal.append("submitted", job_id=job_id)
         return job_id
 
@@ -36,7 +38,8 @@ def unrecorded_job(journal: Journal, status: RunStatus, queue: Queue) -> str | N
     return next((job.id for job in queue.jobs_of(journal.run) if job.id not in status.job_ids and not job.over), None)
 
 
-def _submit(journal: Journal, status: RunStatus, env: Mapping[str, str], after: str | None) -> str:
+def _submit(journal: Journal, env: Mapping[str, str], after: str | None) -> str:
+    status = journal.status()
     excluded, readmitted, first_refusal = status.excluded_nodes, 0, None
     while True:
         try:

@@ -45,6 +45,8 @@ REQUESTS = {  # the cluster file, the job, directives that are there, and the st
     "SLURM's name for an entry": (CLUSTER, "resources: {partition: gpu_p2}", ["--cpus-per-task=3"], []),
     "default CPUs are per rank": (CLUSTER, "launch: self\nresources: {gpus_per_node: 4}", ["--cpus-per-task=12"], []),
     "a site meets its own requirement": ("require: A\nsbatch: {account: x}", "", ["--account=x"], []),
+    "another cluster": ("partitions: {a: {sbatch: {M: far}}}", "", ["--clusters=far"], []),
+    "a flag of 25.11": ("", "sbatch: {spread-segments: yes}", ["--spread-segments"], []),
     "the user's job name": ("", "sbatch: {job-name: mine}", ["--job-name=mine"], ["--job-name=job"]),
     "no recovery, no requeue": ("", "recovery: {via: none}", ["--no-requeue"], ["--requeue"]),
     "a user turns requeueing off": ("", "sbatch: {no-requeue: true}", ["--no-requeue"], ["--requeue"]),
@@ -94,6 +96,12 @@ def test_refused_job(desk, resources):
     assert REFUSED_JOBS[resources] in desk.refusal(f"resources: {resources}", cluster=CLUSTER)
 
 
+def test_a_variable_that_sbatch_will_read_meets_a_requirement(desk, monkeypatch):
+    monkeypatch.setenv("SBATCH_ACCOUNT", "speech")
+    monkeypatch.setenv("SBATCH_TIMELIMIT", "5")  # which `submit` drops
+    assert "resources.time is not set" in desk.refusal(cluster="require: [account, time]")
+
+
 def test_a_job_at_every_limit_is_taken(desk):
     job = "resources: {nodes: 3, gpus_per_node: 4, cpus_per_task: 4, memory: 65536M, time: 24h}"
     assert "--nodes=3" in desk.directives(job, cluster=CLUSTER)
@@ -117,6 +125,7 @@ REFUSED_FILES = {
     "signatures: [{cause: storage, pattern: 'a|'}]": "matches every line",
     "policy: {routes: [requeue, restart]}": "policy.routes.1 is 'restart'",
     "sbatch: {output: x}": "--output is reserved",
+    "sbatch: {M: [near, far]}": "a run stays on one cluster",
     "require: [array]": "no job can give --array",
     "srun_args: [--ntasks=3]": "clusterrun sets --ntasks",
     "runs_dir: $NOT_SET_ANYWHERE/runs": "cluster.yaml:1: runs_dir is '$NOT_SET_ANYWHERE/runs', but $NOT_SET_ANYWHERE",

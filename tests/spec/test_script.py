@@ -62,10 +62,6 @@ def test_a_local_script_is_the_same_without_directives(desk):
     assert render_local(plan, **where).split("\n") == [line for line in lines if not line.startswith("#SBATCH")]
 
 
-def test_a_limited_export_does_not_reach_srun(desk):
-    assert "export SLURM_EXPORT_ENV=ALL" in desk.script("sbatch: {export: NONE}")
-
-
 @pytest.mark.parametrize("folder", ["a%j", "a%%b", "a\\b", "a\nb"])
 def test_a_run_directory_that_slurm_would_misread_is_refused(desk, folder):
     with pytest.raises(BadInput, match="--run-dir"):
