@@ -35,7 +35,7 @@ def submit(
     job_file: AnyPath, overrides: Overrides = (), *, local: bool = False, run_dir: AnyPath | None = None
 ) -> RunStatus:
     """Start a run, and return at once. `overrides` are ["batch.size=16"] or {"batch.size": 16}. Raises BadInput."""
-    return start(prepare(job_file, overrides, local=local, run_dir=run_dir))
+    return _start(prepare(job_file, overrides, local=local, run_dir=run_dir))
 
 
 def sweep(
@@ -69,7 +69,7 @@ def prepare_sweep(
     return starting.prepare_sweep(plans, Path(run_dir) if run_dir else None, words)
 
 
-def start(submission: Submission) -> RunStatus:
+def _start(submission: Submission) -> RunStatus:
     from clusterrun.watchdog import starting
 
     starting.start(submission)
@@ -80,7 +80,7 @@ def start_all(submissions: Sequence[Submission]) -> list[RunStatus]:
     started: list[RunStatus] = []
     for submission in submissions:
         try:
-            started.append(start(submission))
+            started.append(_start(submission))
         except BadInput as error:
             if not started:
                 raise
@@ -92,15 +92,17 @@ def start_all(submissions: Sequence[Submission]) -> list[RunStatus]:
 
 
 def status(run: Run) -> RunStatus:
-    return _completed(current_statuses([_find(run)])[0])
+    return _filled_in(current_statuses([_find(run)])[0])
 
 
-def statuses(runs: Sequence[Run] | None = None) -> list[RunStatus]:
-    """With one call to SLURM at most. By default all of this user's runs, oldest first."""
+def statuses(runs: Sequence[Run] | AnyPath | None = None) -> list[RunStatus]:
+    """Of a list of runs or of a sweep, with one call to SLURM at most. By default of all your runs, oldest first."""
+    if isinstance(runs, str | os.PathLike):
+        runs = recorded(runs)
     if runs is not None:
-        return [_completed(each) for each in current_statuses(map(_find, runs))]
+        return [_filled_in(each) for each in current_statuses(map(_find, runs))]
     found = current_statuses(registry.all_runs().values())
-    return sorted(map(_completed, found), key=lambda each: each.created_at)
+    return sorted(map(_filled_in, found), key=lambda each: each.created_at)
 
 
 def recorded(name: AnyPath) -> list[RunStatus]:
@@ -110,13 +112,13 @@ def recorded(name: AnyPath) -> list[RunStatus]:
 
 def follow(run: Run) -> Iterator[RunStatus]:
     """The run's status a few times a second, until it has ended."""
-    return map(_completed, following.follow(_find(run)))
+    return map(_filled_in, following.follow(_find(run)))
 
 
 def follow_all(runs: Sequence[Run]) -> Iterator[list[RunStatus]]:
     settled: dict[Path, RunStatus] = {}  # what has ended is not read again
     for current in following.follow_all([_find(run) for run in runs]):
-        fresh = [each if settled.get(each.run_dir) is each else _completed(each) for each in current]
+        fresh = [each if settled.get(each.run_dir) is each else _filled_in(each) for each in current]
         settled = {each.run_dir: each for each in fresh if each.state.final}
         yield fresh
 
@@ -134,26 +136,28 @@ def cancel(run: Run) -> RunStatus:
     """End a run for good, after a checkpoint where the program can take one."""
     from clusterrun.watchdog import cancelling
 
-    return _completed(cancelling.cancel(_find(run)))
+    return _filled_in(cancelling.cancel(_find(run)))
 
 
 def cancel_all(runs: Sequence[Run]) -> list[RunStatus]:
-    from concurrent.futures import ThreadPoolExecutor
+    # Unlike an executor's, this pool's threads don't hold Ctrl-C up until every checkpoint is written.
+    from multiprocessing.pool import ThreadPool
 
-    folders = [_find(run) for run in runs]
+    paths = [_find(run).path for run in runs]
     # Those that wait go first, or they would start in the room that the others leave.
-    waiting = [folder.path for folder in folders if Journal(folder).status().state is State.PENDING]
-    for path in waiting:
-        cancel(path)
-    with ThreadPoolExecutor(_CANCELLED_AT_ONCE) as pool:
-        return list(pool.map(cancel, [folder.path for folder in folders]))
+    for path in paths:
+        if Journal(RunDir(path)).status().state is State.PENDING:
+            cancel(path)
+    with ThreadPool(_CANCELLED_AT_ONCE) as pool:
+        return pool.map(cancel, paths, chunksize=1)
 
 
 def resume(run: Run, overrides: Overrides = (), *, warn: Callable[[str], object] | None = None) -> RunStatus:
     """Start a run that failed or was cancelled again, from its checkpoints."""
     from clusterrun.watchdog import starting
 
-    journal = Journal(RunDir(current_statuses([_find(run)])[0].run_dir))
+    journal = Journal(_find(run))
+    current_statuses([journal.run])  # records an end that the journal lacks
     for warning in starting.start_again(journal, _words(overrides)):
         if warn:
             warn(warning)
@@ -164,7 +168,7 @@ def _find(run: Run) -> RunDir:
     return RunDir(run.run_dir) if isinstance(run, RunStatus) else registry.find(run)
 
 
-def _completed(run: RunStatus) -> RunStatus:
+def _filled_in(run: RunStatus) -> RunStatus:
     tell_of_unattended_end(add_progress(run))
     return run
 

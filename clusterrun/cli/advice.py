@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from clusterrun.runs.records import Action, Cause
+from clusterrun.cli import glance
+from clusterrun.runs.records import Action, Cause, State
 from clusterrun.runs.status import Attempt, RunStatus
 
 _BY_CAUSE = {
@@ -27,6 +28,23 @@ _BY_CAUSE = {
 }
 
 
+def next_steps(run: RunStatus) -> list[str]:
+    """Sentences, each followed by its command where it has one."""
+    if run.state is State.FAILED:
+        attempt = glance.fatal_attempt(run)
+    else:
+        attempt = next(filter(glance.troubled, reversed(run.attempts)), None)
+    steps = [advice] if attempt and (advice := advice_for(run, attempt)) else []
+    if run.state not in (State.FAILED, State.CANCELLED):
+        return steps
+    if run.state is State.FAILED and (attempt is None or not attempt.outcome.steps):
+        # So early, the fault is often in the job file.
+        steps.append("`resume` does not read the job file again: submit that anew, or pass KEY.PATH=VALUE.")
+    has_run = any(each.outcome.steps for each in run.attempts)
+    lead = "To go on, from the program's last checkpoint if it has one:" if has_run else "To start it again:"
+    return [*steps, lead, f"clusterrun resume {run.id}"]
+
+
 def advice_for(run: RunStatus, attempt: Attempt) -> str:
     diagnosis = attempt.diagnosis
     if diagnosis is None:
@@ -44,9 +62,10 @@ def _about_memory(run: RunStatus, attempt: Attempt) -> str:
     if attempt.action is Action.STOP:
         step = (attempt.outcome.steps if attempt.outcome.position is None else attempt.outcome.position) + 1
         where = f"step {step}" + " of the last attempt" * (attempt.outcome.position is None)
+        lower = " lower batch.min," if attempt.batch.size > 1 else ""
         return (
-            f"At batch {attempt.batch.size}, {where} still does not fit. Look for one very long sample there, "
-            "lower batch.min, or use a GPU with more memory."
+            f"At batch {attempt.batch.size}, {where} still does not fit. Look for one very long sample there,"
+            f"{lower} or use a GPU with more memory."
         )
     if attempt.action is Action.SHRINK:
         return f"Start the next such job with batch.size={run.batch.size} batch.accumulation={run.batch.accumulation}."

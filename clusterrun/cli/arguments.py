@@ -9,7 +9,7 @@ import typer
 def complete_run(incomplete: str) -> list[str]:
     from clusterrun.runs import registry
 
-    return registry.ids(incomplete)
+    return list(registry.all_runs(incomplete))
 
 
 def examples(*lines: str) -> str:

@@ -12,6 +12,7 @@ import typer
 
 from clusterrun import api
 from clusterrun.cli import explanation, live, output
+from clusterrun.cli.subject import Subject
 from clusterrun.runs import registry
 from clusterrun.runs.extras import install_command
 from clusterrun.runs.layout import RunDir
@@ -27,7 +28,8 @@ error and hangs without a word, as real programs do. The watchdog knows nothing 
 
 
 def run(run_dir: Path | None) -> None:
-    _require_audio()
+    if command := install_command("audio"):
+        raise BadInput(f"The demo needs the `audio` extra. Install what it lacks with:\n  {command}")
     print(output.wrap(_INTRODUCTION), end="\n\n", flush=True)
     # The job says `python`, and must get the one that has clusterrun and torchaudio.
     os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
@@ -39,7 +41,7 @@ def run(run_dir: Path | None) -> None:
         for current in api.follow(current):  # noqa: B020
             narrator.catch_up(current)
     except KeyboardInterrupt:
-        live.cancel(live.Subject([current]))
+        live.cancel(Subject([current]))
         raise typer.Exit(live.INTERRUPTED) from None
     print(f"\n$ clusterrun explain {current.id}\n{explanation.explain(current)}")
     print(f"\nThe logs and checkpoints are in {current.run_dir}")
@@ -68,8 +70,3 @@ class _Narrator:
                 if not line.startswith("clusterrun: "):  # those reach the journal too
                     print(output.wrap(line, f"{log.stem.replace('-', ' '):>10} | ", "           | "), flush=True)
             self._read[log] = len(lines)
-
-
-def _require_audio() -> None:
-    if command := install_command("audio"):
-        raise BadInput(f"The demo needs the `audio` extra. Install what it lacks with:\n  {command}")

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from clusterrun.cli import output
-from clusterrun.cli.advice import advice_for
+from clusterrun.cli import figures, glance, output
+from clusterrun.cli.advice import next_steps
 from clusterrun.cli.stack_groups import group_by_stack
 from clusterrun.cli.time_use import time_use
 from clusterrun.probe.durations import format_duration
 from clusterrun.runs.heartbeats import Heartbeat
 from clusterrun.runs.layout import AttemptDir, RunDir
-from clusterrun.runs.narrative import cautions
-from clusterrun.runs.progress import Progress, read_progress
-from clusterrun.runs.records import Action, Cause, Route, State
+from clusterrun.runs.narrative import cautions, outcome, probe_is_blind
+from clusterrun.runs.progress import Progress
+from clusterrun.runs.records import Action, Route
 from clusterrun.runs.sightings import judged_heartbeats
 from clusterrun.runs.status import Attempt, RunStatus
 from clusterrun.watchdog.fleet import Fleet
@@ -21,7 +21,6 @@ from clusterrun.watchdog.hangs import diagnose_hang
 from clusterrun.watchdog.ranks import name_ranks
 from clusterrun.watchdog.scene import Scene
 
-_ROUTINE = (None, Cause.TIME_LIMIT, Cause.PREEMPTED, Cause.REQUEUED, Cause.CANCELLED)
 _IN_FULL = 2  # the latest troubled attempts; the others get a line or two
 _MOST_ATTEMPTS = 10
 _MOST_GROUPS = 4
@@ -31,27 +30,27 @@ _STALLED_SECONDS = 2
 
 
 def explain(run: RunStatus) -> str:
-    troubled = [attempt for attempt in run.attempts if attempt.cause not in _ROUTINE]
+    troubled = [attempt for attempt in run.attempts if glance.troubled(attempt)]
     blocks = [_headline(run)]
     if hidden := run.attempts[:-_MOST_ATTEMPTS]:
-        blocks.append(f"{len(hidden)} earlier attempts are in `clusterrun status {run.id} --json`.")
+        blocks.append(f"{figures.count(len(hidden), 'earlier attempt')}: see `clusterrun report {run.id}`.")
     for attempt in run.attempts[-_MOST_ATTEMPTS:]:
         blocks.append("\n".join(_attempt(run, attempt, in_full=attempt in troubled[-_IN_FULL:])))
     if timing := "\n".join(_time_use(run)):
         blocks.append(timing)
-    subject = run.attempts[-1:] if run.state is State.FAILED else troubled[-1:]
-    steps = [advice_for(run, attempt) for attempt in subject]
-    if run.state is State.FAILED:
-        steps.append(f"To go on from the last checkpoint: clusterrun resume {run.id}")
-    if next_steps := "\n".join(filter(None, steps)):
-        blocks.append(output.wrap(next_steps, "Next: "))
+    if steps := next_steps(run):
+        blocks.append(_next(steps))
     return "\n\n".join(blocks)
 
 
+def _next(steps: Sequence[str]) -> str:
+    """A command stays on one line, to be copied."""
+    lines = [f"        {text}" if text.startswith("clusterrun ") else output.wrap(text, " " * 6) for text in steps]
+    return "Next: " + "\n".join(lines).lstrip()
+
+
 def _headline(run: RunStatus) -> str:
-    state = {State.CANCELLED: "was cancelled", State.PENDING: "is pending", State.RUNNING: "is running"}
-    reason = f": {run.reason}" if run.reason and run.reason != "cancelled" else ""
-    text = f"{run.id} {state.get(run.state, run.state)}{reason}".rstrip(".") + "."
+    text = outcome(run.id, run.state, run.reason)
     mishaps = dict.fromkeys(event["text"] for event in run.events if event["event"] == "notifier_failed")
     return output.wrap("\n".join([text, *cautions(run), *mishaps]))
 
@@ -66,11 +65,8 @@ def _time_use(run: RunStatus) -> Iterator[str]:
 
 def _attempt(run: RunStatus, attempt: Attempt, *, in_full: bool) -> Iterator[str]:
     files = RunDir(run.run_dir).attempt(attempt.number)
-    progress = None if attempt.ended_at else read_progress(files)
-    steps, seconds = (
-        (progress.steps, progress.seconds) if progress else (attempt.outcome.steps, attempt.outcome.seconds)
-    )
-    facts = [f"{steps} step{'s' * (steps != 1)} in {format_duration(seconds)}"]
+    progress = None if attempt.ended_at else run.progress
+    facts = [f"{figures.count(run.steps_of(attempt), 'step')} in {format_duration(run.seconds_of(attempt))}"]
     facts += [f"batch {attempt.batch}"] if attempt.batch.size else []
     facts += [f"from step {attempt.outcome.resumed_position}"] if attempt.outcome.resumed_position else []
     facts += [f"SLURM job {attempt.slurm_job_id}"] if attempt.slurm_job_id else []
@@ -83,16 +79,17 @@ def _attempt(run: RunStatus, attempt: Attempt, *, in_full: bool) -> Iterator[str
         if in_full:
             yield from _evidence(attempt, files)
     elif progress:
-        yield from _right_now(attempt, files, progress)
+        yield from _right_now(run, attempt, files, progress)
     if attempt.checkpoint:
         yield _row("Resumed", attempt.checkpoint)
     if attempt.decision and attempt.action:
-        routes = attempt.decision.routes
-        route = (
-            "" if not routes else " In the same allocation." if routes[0] is Route.RELAUNCH else " Through the queue."
-        )
         verb = "Stopped" if attempt.action is Action.STOP else "Recovery"
-        yield _row("Done", f"{attempt.rescue} {verb}: {attempt.decision.reason}.{route * (not run.local)}".strip())
+        text = f"{attempt.rescue} {verb}: {attempt.decision.reason}."
+        if attempt.decision.routes and not run.local:
+            text += (
+                " In the same allocation." if attempt.decision.routes[0] is Route.RELAUNCH else " Through the queue."
+            )
+        yield _row("Done", text.strip())
     if in_full or attempt is run.attempts[-1]:
         yield from (_row("Note", note) for note in attempt.notes[:4])
 
@@ -108,10 +105,10 @@ def _evidence(attempt: Attempt, files: AttemptDir) -> Iterator[str]:
         yield from _stacks(judged_heartbeats(files), diagnosis.culprit_ranks)
 
 
-def _right_now(attempt: Attempt, files: AttemptDir, progress: Progress) -> Iterator[str]:
-    if progress.unseen:
+def _right_now(run: RunStatus, attempt: Attempt, files: AttemptDir, progress: Progress) -> Iterator[str]:
+    if probe_is_blind(run):
         return  # the headline says so
-    if progress.stalled_seconds < _STALLED_SECONDS:
+    if run.unseen or progress.stalled_seconds < _STALLED_SECONDS:
         yield _row("Now", "Making progress." if progress.steps else "Starting up.")
         return
     ranks = Fleet(files, attempt.nodes, tasks_per_node=1).poll()

@@ -3,16 +3,27 @@
 from __future__ import annotations
 
 from clusterrun.cli import figures
-from clusterrun.runs.narrative import describe
-from clusterrun.runs.records import Action, State
+from clusterrun.runs.narrative import probe_is_blind
+from clusterrun.runs.records import Action, Cause, State
 from clusterrun.runs.status import Attempt, RunStatus
 
+_ROUTINE = (None, Cause.TIME_LIMIT, Cause.PREEMPTED, Cause.REQUEUED, Cause.CANCELLED)
 _STALL_SECONDS, _STALL_STEPS = 5, 5
 _ACTIONS = {Action.SHRINK: "shrank", Action.RESTART: "restarted", Action.EXCLUDE_NODE: "left the node"}
 
 
+def troubled(attempt: Attempt) -> bool:
+    return attempt.cause not in _ROUTINE
+
+
+def fatal_attempt(run: RunStatus) -> Attempt | None:
+    """The attempt that a run failed in. One that failed in `setup` has none, whatever attempts came before."""
+    last = run.attempts[-1] if run.attempts else None
+    return last if last and run.state is State.FAILED and last.ended_at == run.ended_at else None
+
+
 def step(run: RunStatus) -> str:
-    if run.step is None or run.unseen:
+    if run.step is None or (run.unseen and not run.step):
         return "-"
     total = run.progress and run.progress.total_position
     return f"{run.step}/{total}" if total else str(run.step)
@@ -36,9 +47,10 @@ def batch(run: RunStatus) -> str:
 
 def flags(run: RunStatus) -> list[str]:
     """`narrative.cautions`, short enough for a table."""
+    blind = "the probe never saw the program" if run.state.final else "the probe can't see the program"
     found = {
         "effective batch changed": run.effective_batch_changed,
-        "the probe never saw the program" if run.state.final else "the probe can't see the program (yet)": run.unseen,
+        blind: probe_is_blind(run),
         "code changed": bool(run.code_change),
     }
     return [text for text, holds in found.items() if holds]
@@ -64,7 +76,7 @@ def progress_line(run: RunStatus) -> str:
         return waiting(run)
     if not progress:
         return "between attempts" if run.attempts and not run.open_attempt else "starting up"
-    if run.unseen or not progress.steps:
+    if not progress.steps:
         return f"no step yet, after {figures.rough(progress.seconds)}"
     parts = [f"step {step(run)}", *([rate(run)] if progress.steps_per_second else [])]
     if run.seconds_to_finish is not None:
@@ -103,13 +115,9 @@ def _ending(run: RunStatus) -> str:
     if run.state is not State.FAILED:
         causes = [str(attempt.cause) for attempt in run.attempts[:-1] if attempt.cause]
         return f"{run.state}, after {', '.join(dict.fromkeys(causes))}" if causes else str(run.state)
-    last = run.attempts[-1] if run.attempts and run.attempts[-1].ended_at == run.ended_at else None
+    last = fatal_attempt(run)
     return last.diagnosis.summary if last and last.diagnosis else run.reason
 
 
 def _recovery(attempt: Attempt) -> str:
     return f"{attempt.cause}; {_ACTIONS.get(attempt.action or Action.STOP, 'resumed by hand')}"
-
-
-def story(run: RunStatus) -> list[tuple[float, str]]:
-    return [(event["time"], text) for event in run.events if (text := describe(event))]

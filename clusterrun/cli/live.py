@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import json
+import contextlib
 import sys
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import TextIO
+from collections.abc import Callable
+from dataclasses import replace
 
 import typer
 
 from clusterrun import api
-from clusterrun.cli import figures, output, run_table, run_view
+from clusterrun.cli import figures, glance, output, run_table
 from clusterrun.cli.displays import open_display
-from clusterrun.runs.narrative import cautions, describe
+from clusterrun.cli.subject import Subject
+from clusterrun.runs.narrative import cautions, describe, outcome
 from clusterrun.runs.records import State
 from clusterrun.runs.status import RunStatus
 
@@ -21,75 +21,30 @@ INTERRUPTED = 130
 _EVENTS_RECALLED = 8
 
 
-@dataclass(frozen=True)
-class Subject:
-    """What a command is about: one run, or a group that is shown as a table and as a JSON list."""
-
-    runs: Sequence[RunStatus]
-    is_group: bool = False
-
-    @staticmethod
-    def named(name: str) -> Subject:
-        runs = api.recorded(name)
-        return Subject(runs, is_group=len(runs) > 1 or bool(runs[0].sweep and runs[0].sweep.startswith(name)))
-
-    @property
-    def name(self) -> str:
-        sweeps = {run.sweep for run in self.runs}
-        return self.runs[0].id if not self.is_group else (len(sweeps) == 1 and sweeps.pop()) or "RUN"
-
-    def refreshed(self) -> Subject:
-        return replace(self, runs=api.statuses(self.runs))
-
-
-def print_json(subject: Subject) -> None:
-    if subject.is_group:  # a run to a line: indenting a thousand takes longer than reading them
-        print("[" + ",\n ".join(json.dumps(run.as_json()) for run in subject.runs) + "]")
-    else:
-        print(json.dumps(run_view.as_json(subject.runs[0]), indent=2))
-
-
 def announce(subject: Subject, *, wait: bool, as_json: bool) -> None:
     if not as_json:
         print(_started(subject), flush=True)
     if wait:
         wait_for(subject, as_json=as_json, owns=True)
-    elif as_json:
-        print_json(subject)
     else:
-        print(f"Follow it with `clusterrun status {subject.name} --watch`.")
+        print(subject.as_json() if as_json else f"Follow it with `clusterrun status {subject.name} --watch`.")
 
 
 def wait_for(subject: Subject, *, as_json: bool, owns: bool = False) -> None:
     """Ctrl-C ends a local run that this command started, as it would end the program. Any other run goes on."""
     told = [_since_submission(run) if owns else len(run.events) for run in subject.runs]
-    try:
-        subject = _follow(subject, told, sys.stderr if as_json else sys.stdout)
-    except KeyboardInterrupt:
-        if owns and subject.runs[0].local:
-            cancel(subject)
-        else:
-            _detach(subject)
-        raise typer.Exit(INTERRUPTED) from None
+    subject = _follow(subject, told, cancel if owns and subject.runs[0].local else _detach, as_json=as_json)
     if as_json:
-        print_json(subject)
+        print(subject.as_json())
     else:
-        print(run_table.table(subject.runs, in_full=True) if subject.is_group else ending(subject.runs[0]))
+        print(subject.as_text(in_full=True) if subject.is_group else ending(subject.runs[0]))
     raise typer.Exit(0 if all(run.state is State.COMPLETED for run in subject.runs) else 1)
 
 
-def watch(subject: Subject, *, as_json: bool) -> None:
-    """Unlike `wait`, it succeeds however the run ends."""
+def watch(subject: Subject, *, as_json: bool) -> Subject:
+    """Returns the runs as they ended."""
     told = [len(run.events) if subject.is_group or run.state.final else _recalled(run) for run in subject.runs]
-    try:
-        subject = _follow(subject, told, sys.stderr if as_json else sys.stdout)
-    except KeyboardInterrupt:
-        _detach(subject)
-        raise typer.Exit(INTERRUPTED) from None
-    if as_json:
-        print_json(subject)
-    else:
-        print(run_table.table(subject.runs) if subject.is_group else run_view.details(subject.runs[0]))
+    return _follow(subject, told, _detach, as_json=as_json)
 
 
 def cancel(subject: Subject) -> None:
@@ -99,9 +54,8 @@ def cancel(subject: Subject) -> None:
         states = run_table.tally(subject.runs) if subject.is_group else subject.runs[0].state
         print(f"{subject.name} has already ended: {states}.")
         return
-    print(
-        f"Cancelling {figures.count(len(live), 'run') + ' of ' if subject.is_group else ''}{subject.name}.", flush=True
-    )
+    share = f"{figures.count(len(live), 'run')} of " * subject.is_group
+    print(f"Cancelling {share}{subject.name}.", flush=True)
     for before, after in zip(live, api.cancel_all(live), strict=True):
         for event in after.events[len(before.events) :]:
             if event["event"] == "rescue":
@@ -110,23 +64,28 @@ def cancel(subject: Subject) -> None:
 
 
 def ending(run: RunStatus) -> str:
-    lines = [output.paint(f"{run.id} {'was ' * (run.state is State.CANCELLED)}{run.state}.", _colour(run))]
+    lines = [output.paint(outcome(run.id, run.state), output.STATE_COLOURS[run.state])]
     lines += map(output.wrap, cautions(run))
+    if (attempt := glance.fatal_attempt(run)) and attempt.diagnosis and attempt.diagnosis.traceback:
+        lines.insert(0, output.plain(attempt.diagnosis.traceback))
     if run.state is State.FAILED:
-        diagnosis = run.attempts[-1].diagnosis if run.attempts else None
-        lines.insert(0, output.plain(diagnosis.traceback if diagnosis else ""))
         lines.append(f"For the whole story: clusterrun explain {run.id}")
-    return "\n".join(filter(None, lines))
+    return "\n".join(lines)
 
 
-def _colour(run: RunStatus) -> str | None:
-    return None if run.state is State.CANCELLED else output.STATE_COLOURS[run.state]
-
-
-def _follow(subject: Subject, told: list[int], stream: TextIO) -> Subject:
+def _follow(subject: Subject, told: list[int], on_interrupt: Callable[[Subject], None], *, as_json: bool) -> Subject:
     """`told` is how many of each run's events are not to be printed."""
+    with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
+        try:
+            return _narrate(subject, told)
+        except KeyboardInterrupt:
+            on_interrupt(subject)
+            raise typer.Exit(INTERRUPTED) from None
+
+
+def _narrate(subject: Subject, told: list[int]) -> Subject:
     runs = subject.runs
-    with open_display(stream, is_group=subject.is_group) as display:
+    with open_display(is_group=subject.is_group) as display:
         for runs in api.follow_all(subject.runs):
             for index, run in enumerate(runs):
                 for event in run.events[told[index] :]:
@@ -134,7 +93,7 @@ def _follow(subject: Subject, told: list[int], stream: TextIO) -> Subject:
                         label = f"{run.id}: " * subject.is_group
                         display.say(output.wrap(label + text, f"{output.clock(event['time'])}  "))
                 told[index] = len(run.events)
-            if runs:
+            if not all(run.state.final for run in runs):
                 display.update(runs)
     return replace(subject, runs=runs)
 
@@ -159,5 +118,5 @@ def _started(subject: Subject) -> str:
 
 def _detach(subject: Subject) -> None:
     text = "The runs go on. To end" if subject.is_group else "The run goes on. To end"
-    whom = "one" if subject.name == "RUN" else "them" if subject.is_group else "it"
-    print(f"\n{text} {whom}: clusterrun cancel {subject.name}", file=sys.stderr)
+    whom = "one" if subject.name is None else "them" if subject.is_group else "it"
+    print(f"\n{text} {whom}: clusterrun cancel {subject.name or 'RUN'}", file=sys.stderr)

@@ -2,61 +2,35 @@
 
 from __future__ import annotations
 
-import os
+import shutil
 import sys
 from pathlib import Path
 
 from clusterrun import api
-from clusterrun.cli import output
+from clusterrun.cli import glance, output
+from clusterrun.cli.log_files import culprit, rank_log, start_of_last_lines
 from clusterrun.runs.layout import RunDir
 from clusterrun.runs.narrative import cautions
-from clusterrun.runs.records import State
+from clusterrun.runs.records import Action, State
 from clusterrun.runs.sightings import last_heartbeats
 from clusterrun.runs.status import Attempt, RunStatus
 from clusterrun.spec.errors import BadInput
-
-_BLOCK_BYTES = 1 << 16
 
 
 def show(run: RunStatus, *, rank: int | None, attempt: int | None, lines: int | None, job: bool, follow: bool) -> None:
     if attempt is not None and not 1 <= attempt <= len(run.attempts):
         raise BadInput(f"--attempt is {attempt}, but {run.id} has had {len(run.attempts)}.")
-    first = attempt or max(1, len(run.attempts))
-    reader = _Reader(first, None if job else _choose_rank(run, rank, first), lines)
-    if follow:
-        for run in api.follow(run):  # noqa: B020
-            reader.catch_up(run, onward=True)
+    printer = _Printer(lines)
+    # A job that failed in `setup` made no attempt, and an earlier job's ranks would tell of another failure.
+    if job or (attempt is None and rank is None and run.state is State.FAILED and not glance.fatal_attempt(run)):
+        run = _show_jobs(printer, run, attempt, follow=follow)
     else:
-        reader.catch_up(run, onward=False)
-    if not reader.found_any:
+        number = attempt or max(1, len(run.attempts))
+        run = _show_rank(printer, run, number, _choose_rank(run, rank, number), follow=follow)
+    if not printer.found_any:
         _aside(f"{run.id} is {run.state}, and has no log{' yet' * (not run.state.final)}.")
     for text in cautions(run):
         _aside(text)
-
-
-def rank_log(run: RunStatus, attempt: Attempt, rank: int) -> Path:
-    """Ranks that a program makes itself share their node's log."""
-    files = RunDir(run.run_dir).attempt(attempt.number)
-    return files.log({each.rank: each.task for each in last_heartbeats(files)}.get(rank, rank))
-
-
-def culprit(attempt: Attempt) -> int:
-    return next(iter(attempt.diagnosis.culprit_ranks), 0) if attempt.diagnosis else 0
-
-
-def start_of_last_lines(path: Path, lines: int) -> int:
-    with path.open("rb") as log:
-        end = log.seek(0, os.SEEK_END)
-        if not lines:
-            return end
-        end -= 1  # a line break at the very end begins no line
-        while end > 0:
-            start = log.seek(max(0, end - _BLOCK_BYTES))
-            block = log.read(end - start)
-            if (found := block.count(b"\n")) >= lines:
-                return start + len(block.rsplit(b"\n", lines)[0]) + 1
-            lines, end = lines - found, start
-    return 0
 
 
 def _choose_rank(run: RunStatus, rank: int | None, number: int) -> int:
@@ -73,43 +47,49 @@ def _choose_rank(run: RunStatus, rank: int | None, number: int) -> int:
     return rank
 
 
-class _Reader:
-    """Prints what is new in one rank's logs or, without a rank, in the job's."""
+def _show_jobs(printer: _Printer, run: RunStatus, attempt: int | None, *, follow: bool) -> RunStatus:
+    wanted = attempt and RunDir(run.run_dir).job_log(run.attempts[attempt - 1].slurm_job_id)
+    first = max((n for n, log in enumerate(_job_logs(run)) if (log == wanted if wanted else log.exists())), default=0)
+    for current in api.follow(run) if follow else [run]:
+        for log in _job_logs(current)[first : None if follow else first + 1]:
+            printer.copy(log, "the job")
+    return current
 
-    def __init__(self, attempt: int, rank: int | None, lines: int | None) -> None:
-        self._attempt, self._rank, self._lines = attempt, rank, lines
+
+def _job_logs(run: RunStatus) -> list[Path]:
+    return [RunDir(run.run_dir).job_log(job_id) for job_id in ([None] if run.local else run.job_ids)]
+
+
+def _show_rank(printer: _Printer, run: RunStatus, number: int, rank: int, *, follow: bool) -> RunStatus:
+    folder, log = RunDir(run.run_dir), None
+    for current in api.follow(run) if follow else [run]:
+        for attempt in current.attempts[number - 1 : None if follow else number]:
+            if attempt.number > number:
+                _aside(_how_it_ended(current.attempts[number - 1]))
+                number, log = attempt.number, None
+            if log is None or not log.exists():  # finding it reads every node's heartbeats
+                log = rank_log(current, attempt, rank)
+            if log.exists():
+                printer.copy(log, f"attempt {number}, rank {rank}")
+            elif attempt.ended_at:
+                printer.copy(folder.attempt(number).workers_log, f"attempt {number}, which had no ranks")
+    if not current.attempts:
+        printer.copy(folder.job_log(current.slurm_job_id), "the job")
+    return current
+
+
+class _Printer:
+    """Prints what is new in each log that it is given. `lines` holds for the first."""
+
+    def __init__(self, lines: int | None) -> None:
+        self._lines = lines
         self._offsets: dict[Path, int] = {}
-        self._logs: dict[int, Path] = {}
 
     @property
     def found_any(self) -> bool:
         return bool(self._offsets)
 
-    def catch_up(self, run: RunStatus, *, onward: bool) -> None:
-        folder = RunDir(run.run_dir)
-        if not run.attempts:
-            if self._rank is None or run.state.final or not onward:
-                self._copy(folder.job_log(run.slurm_job_id), "the job")
-            return
-        for attempt in run.attempts[self._attempt - 1 : None if onward else self._attempt]:
-            if attempt.number > self._attempt and self._rank is not None:
-                _aside(_how_it_ended(run.attempts[self._attempt - 1]))
-            self._attempt = attempt.number
-            if self._rank is None:
-                self._copy(folder.job_log(attempt.slurm_job_id), "the job")
-            elif (log := self._log(run, attempt, self._rank)) is not None:
-                self._copy(log, f"attempt {attempt.number}, rank {self._rank}")
-            elif attempt.ended_at:
-                self._copy(folder.attempt(attempt.number).workers_log, f"attempt {attempt.number}, which had no ranks")
-        if self._rank is None and onward:
-            self._copy(folder.job_log(run.slurm_job_id), "the job")
-
-    def _log(self, run: RunStatus, attempt: Attempt, rank: int) -> Path | None:
-        if attempt.number not in self._logs and (path := rank_log(run, attempt, rank)).exists():
-            self._logs[attempt.number] = path
-        return self._logs.get(attempt.number)
-
-    def _copy(self, path: Path, label: str) -> None:
+    def copy(self, path: Path, label: str) -> None:
         try:
             log = path.open("rb")  # afresh, which is what makes NFS look for more
         except FileNotFoundError:
@@ -120,15 +100,16 @@ class _Reader:
                 skip = self._lines is not None and not self._offsets
                 self._offsets[path] = start_of_last_lines(path, self._lines or 0) if skip else 0
             log.seek(self._offsets[path])
-            while block := log.read(_BLOCK_BYTES):
-                sys.stdout.buffer.write(block)
+            shutil.copyfileobj(log, sys.stdout.buffer)
             self._offsets[path] = log.tell()
         sys.stdout.buffer.flush()
 
 
 def _how_it_ended(attempt: Attempt) -> str:
-    summary = attempt.diagnosis.summary if attempt.diagnosis else "it completed"
-    return f"==> attempt {attempt.number} ended: {summary}; {attempt.decision and attempt.decision.reason} <=="
+    why = attempt.diagnosis.summary if attempt.diagnosis else "it completed"
+    if attempt.decision and attempt.action is not Action.STOP:
+        why += f"; {attempt.decision.reason}"
+    return f"==> attempt {attempt.number} ended: {why} <=="
 
 
 def _aside(text: str) -> None:

@@ -45,7 +45,16 @@ def main() -> None:
     try:
         app(prog_name="clusterrun")
     except BadInput as error:
-        print(f"clusterrun: {error}", file=sys.stderr)
-        sys.exit(2)
-    except BrokenPipeError:  # as in `clusterrun logs RUN | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _refuse(str(error))
+    except OSError as error:  # such as a run directory that is deleted under `wait`
+        _refuse(f"{error.filename}: {error.strerror}." if error.filename else str(error))
+    finally:
+        try:
+            sys.stdout.flush()
+        except BrokenPipeError:  # as in `clusterrun status | true`, where Python's own flush would complain
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _refuse(text: str) -> None:
+    print(f"clusterrun: {text}", file=sys.stderr)
+    sys.exit(2)

@@ -14,15 +14,15 @@ import jinja2
 from clusterrun.cli import figures, glance, output
 from clusterrun.cli.advice import advice_for
 from clusterrun.cli.charts import Chart, Point, chart, time_ticks
-from clusterrun.cli.log_view import culprit, rank_log, start_of_last_lines
+from clusterrun.cli.log_files import culprit, rank_log, start_of_last_lines
 from clusterrun.cli.stack_groups import StackGroup, group_by_stack
 from clusterrun.cli.time_use import time_use
 from clusterrun.probe.durations import format_duration
 from clusterrun.runs.layout import RunDir
-from clusterrun.runs.narrative import cautions
+from clusterrun.runs.narrative import cautions, describe
 from clusterrun.runs.progress import Progress, read_history
 from clusterrun.runs.provenance import read_provenance
-from clusterrun.runs.records import Action, Cause
+from clusterrun.runs.records import Action
 from clusterrun.runs.sightings import judged_heartbeats, last_heartbeats
 from clusterrun.runs.status import Attempt, RunStatus
 from clusterrun.runs.timing import PARTS
@@ -31,7 +31,6 @@ from clusterrun.watchdog.ranks import name_ranks
 _MOST_RANKS, _MOST_GROUPS, _MOST_METRICS = 64, 8, 5
 _LOG_LINES, _LOG_BYTES = 40, 20_000
 _STEPS_IN_A_POINT = 3
-_ROUTINE = (Cause.TIME_LIMIT, Cause.PREEMPTED, Cause.REQUEUED, Cause.CANCELLED)
 
 
 @dataclass(frozen=True)
@@ -84,7 +83,7 @@ def render_report(run: RunStatus) -> str:
         parts=PARTS,
         ranks=sorted(sorted(ranks, key=lambda rank: rank.rank not in late)[:_MOST_RANKS], key=lambda rank: rank.rank),
         rank_count=len(ranks),
-        events=glance.story(run),
+        events=[(event["time"], text) for event in run.events if (text := describe(event))],
         provenance=read_provenance(folder),
     )
 
@@ -116,7 +115,7 @@ def _ticks(span: float) -> list[tuple[float, str]]:
 
 def _story(run: RunStatus, attempt: Attempt, end: float, elapsed: float) -> _Story:
     diagnosis, seconds = attempt.diagnosis, run.seconds_of(attempt)
-    troubled = diagnosis is not None and diagnosis.cause not in _ROUTINE
+    troubled = glance.troubled(attempt)
     judged = judged_heartbeats(RunDir(run.run_dir).attempt(attempt.number)) if diagnosis and diagnosis.hung else []
     return _Story(
         attempt,

@@ -35,6 +35,7 @@ def submit(
     """Start a run, or a sweep of runs."""
     from clusterrun import api
     from clusterrun.cli import live, output
+    from clusterrun.cli.subject import Subject
     from clusterrun.runs.sweeps import parse_axes
 
     if sweep:
@@ -44,7 +45,7 @@ def submit(
     for warning in dict.fromkeys(warning for submission in submissions for warning in submission.warnings):
         output.warn(warning)
     if not dry_run:
-        live.announce(live.Subject(api.start_all(submissions), is_group=bool(sweep)), wait=wait, as_json=as_json)
+        live.announce(Subject(api.start_all(submissions), is_group=bool(sweep)), wait=wait, as_json=as_json)
         return
     for submission in submissions:
         if sweep:
@@ -59,8 +60,9 @@ def wait(run: RunOrSweep, as_json: Json = False) -> None:
     Exits with 0 if it completed, else 1. For a sweep, 0 means that every run completed.
     """
     from clusterrun.cli import live
+    from clusterrun.cli.subject import Subject
 
-    live.wait_for(live.Subject.named(run), as_json=as_json)
+    live.wait_for(Subject.named(run), as_json=as_json)
 
 
 @app.command(epilog=examples("cancel asr-7k2q", "cancel 48213"))
@@ -70,8 +72,9 @@ def cancel(run: RunOrSweep) -> None:
     A program that can take a checkpoint takes one first.
     """
     from clusterrun.cli import live
+    from clusterrun.cli.subject import Subject
 
-    live.cancel(live.Subject.named(run))
+    live.cancel(Subject.named(run))
 
 
 @app.command(epilog=examples("resume asr-7k2q", "resume asr-7k2q resources.memory=64G --wait"))
@@ -82,5 +85,6 @@ def resume(run: RunName, overrides: Overrides = None, wait: Wait = False, as_jso
     """
     from clusterrun import api
     from clusterrun.cli import live, output
+    from clusterrun.cli.subject import Subject
 
-    live.announce(live.Subject([api.resume(run, overrides or (), warn=output.warn)]), wait=wait, as_json=as_json)
+    live.announce(Subject([api.resume(run, overrides or (), warn=output.warn)]), wait=wait, as_json=as_json)

@@ -3,30 +3,27 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from clusterrun.cli import figures, glance, output
+from clusterrun.cli.rank_view import rank_table, ranks_as_json
 from clusterrun.cli.time_use import time_use
 from clusterrun.runs.layout import RunDir
 from clusterrun.runs.narrative import cautions
 from clusterrun.runs.provenance import read_provenance
 from clusterrun.runs.records import State
-from clusterrun.runs.sightings import Sighting, sightings
 from clusterrun.runs.status import Attempt, RunStatus
-from clusterrun.watchdog.ranks import mark_device_waits, place
 
-_MOST_RANKS = 8
 _MOST_ATTEMPTS = 6
-_STALE_SECONDS = 10
 
 
 def details(run: RunStatus) -> str:
     use = time_use(run)
     blocks = [
-        [headline(run), *_facts(run), *_cautions(run)],
+        [_headline(run), *_facts(run), *_cautions(run)],
         list(_attempts(run)),
-        rank_table(live_ranks(run)),
+        rank_table(run),
         [*use.table(), *(output.paint(output.wrap(text), "yellow") for text in use.findings())],
     ]
     if run.state is State.FAILED or len(run.attempts) > 1:
@@ -36,66 +33,23 @@ def details(run: RunStatus) -> str:
 
 def panel(run: RunStatus) -> str:
     progress = output.wrap(glance.progress_line(run))
-    return "\n".join([headline(run), progress, *_cautions(run), *rank_table(live_ranks(run))])
+    return "\n".join([_headline(run), progress, *_cautions(run), *rank_table(run)])
 
 
 def as_json(run: RunStatus) -> dict[str, Any]:
     """The status, and what is too costly to gather for every run of a list."""
     provenance = read_provenance(RunDir(run.run_dir))
-    ranks = [
-        {
-            "rank": seen.heartbeat.rank,
-            "node": seen.heartbeat.node,
-            "activity": seen.heartbeat.activity.value,
-            "phase": seen.heartbeat.phase or None,
-            "steps": seen.heartbeat.steps,
-            "heartbeat_age_seconds": round(seen.age_seconds, 1),
-            "memory_bytes": seen.heartbeat.memory_bytes,
-            "gpu_memory_bytes": seen.heartbeat.gpu_memory_bytes,
-        }
-        for seen in live_ranks(run)
-    ]
     kept = ("host", "job_file", "workdir", "git_commit", "git_dirty", "versions")
     origin = provenance and {name: getattr(provenance, name) for name in kept}
-    return run.as_json() | {"ranks": ranks, "timing": time_use(run).as_json(), "provenance": origin}
+    return run.as_json() | {"ranks": ranks_as_json(run), "timing": time_use(run).as_json(), "provenance": origin}
 
 
-def headline(run: RunStatus) -> str:
+def _headline(run: RunStatus) -> str:
     facts = [f"attempt {len(run.attempts)}"] if run.open_attempt else []
     facts += [f"batch {run.batch}"] if run.batch.size else []
     facts += [f"SLURM job {run.slurm_job_id}"] if run.slurm_job_id else []
     state = output.paint(run.state.value, output.STATE_COLOURS[run.state])
     return ", ".join([f"{output.paint(output.one_line(run.id), 'bold')}: {state}", *facts])
-
-
-def live_ranks(run: RunStatus) -> list[Sighting]:
-    attempt = run.open_attempt
-    seen = sightings(RunDir(run.run_dir).attempt(attempt.number)) if attempt and run.state is State.RUNNING else []
-    mark_device_waits([each.heartbeat for each in seen])
-    return seen
-
-
-def rank_table(ranks: Sequence[Sighting]) -> list[str]:
-    if not ranks:
-        return []
-    has_gpu = any(seen.heartbeat.gpu_memory_bytes for seen in ranks)
-    rows = [["RANK", "NODE", "STEPS", "HEARD", "MEMORY", *["GPU"] * has_gpu, "PHASE"]]
-    for seen in telling(ranks, _MOST_RANKS):
-        rank = seen.heartbeat
-        memory = [figures.size(rank.memory_bytes), *[figures.size(rank.gpu_memory_bytes)] * has_gpu]
-        node, age = output.cut(rank.node, 12), f"{figures.rough(seen.age_seconds)} ago"
-        rows.append([str(rank.rank), output.one_line(node), str(rank.steps), age, *memory, place(rank)])
-    room = output.width() - len(output.GAP.join([*output.padded(rows)[0][:-1], ""]))
-    lines = output.columns([[*row[:-1], output.cut(output.one_line(row[-1]), max(room, 20))] for row in rows])
-    more = len(ranks) - _MOST_RANKS
-    return (
-        [*lines, f"and {more} more; these are the least recently heard and the furthest behind"] if more > 0 else lines
-    )
-
-
-def telling(ranks: Sequence[Sighting], most: int) -> list[Sighting]:
-    chosen = sorted(ranks, key=lambda seen: (seen.age_seconds < _STALE_SECONDS, seen.heartbeat.steps))[:most]
-    return sorted(chosen, key=lambda seen: seen.heartbeat.rank)
 
 
 def _cautions(run: RunStatus) -> list[str]:
@@ -105,13 +59,10 @@ def _cautions(run: RunStatus) -> list[str]:
 def _facts(run: RunStatus) -> Iterator[str]:
     rows = {}
     if run.ended_at is None:
-        rows["Now"] = glance.progress_line(run) + (
-            f"; {run.reason}" if run.reason and run.state is State.RUNNING else ""
-        )
+        trouble = f"; {run.reason}" if run.reason and run.state is State.RUNNING else ""
+        rows["Now"] = glance.progress_line(run) + trouble
     else:
-        rows["Ended"] = f"{figures.rough(time.time() - run.ended_at)} ago" + (
-            f", at step {run.step}" if run.step else ""
-        )
+        rows["Ended"] = f"{figures.rough(time.time() - run.ended_at)} ago{_last_step(run)}"
         rows["Reason"] = run.reason if run.state is State.FAILED else ""
         rows["Figures"] = ", ".join(figures.metrics(run.progress.metrics)) if run.progress else ""
     if run.gpu_hours:
@@ -122,6 +73,13 @@ def _facts(run: RunStatus) -> Iterator[str]:
         rows["Commit"] = provenance.git_commit[:12] + ", with uncommitted changes" * provenance.git_dirty
     rows["Folder"] = str(run.run_dir)
     return (output.wrap(text, f"  {label:<9}") for label, text in rows.items() if text)
+
+
+def _last_step(run: RunStatus) -> str:
+    if not (run.step and run.progress):
+        return ""
+    counted_afresh = run.progress.position is None and len(run.attempts) > 1
+    return f", at step {run.step}" + f" of attempt {len(run.attempts)}" * counted_afresh
 
 
 def _attempts(run: RunStatus) -> Iterator[str]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from clusterrun.cli import figures, output
+from clusterrun.cli import figures, glance, output
 from clusterrun.runs import timing
 from clusterrun.runs.layout import RunDir
 from clusterrun.runs.progress import read_history, read_progress
@@ -95,7 +95,8 @@ def _ran_freely(folder: RunDir, attempt: Attempt) -> bool:
     progress = read_progress(folder.attempt(attempt.number))
     if progress is None:
         return False
-    if attempt.ended_at and not (attempt.diagnosis and attempt.diagnosis.hung):
+    # After a crash too, the other ranks stand still until the attempt is ended.
+    if attempt.ended_at and not glance.troubled(attempt):
         return True
     sampled_ms = progress.data_ms + progress.compute_ms + progress.waiting_ms + progress.other_ms
     return 1000 * progress.stalled_seconds <= max(_STALL_SHARE * sampled_ms, 2 * sampled_ms / max(progress.steps, 10))

@@ -23,17 +23,13 @@ def status(
 ) -> None:
     """Show how runs are doing."""
     from clusterrun import api
-    from clusterrun.cli import live, run_table, run_view
+    from clusterrun.cli import live
+    from clusterrun.cli.subject import Subject
 
-    subject = live.Subject(api.statuses(), is_group=True) if run is None else live.Subject.named(run).refreshed()
+    subject = Subject(api.statuses(), is_group=True) if run is None else Subject.named(run).refreshed()
     if watch:
-        live.watch(subject, as_json=as_json)
-    elif as_json:
-        live.print_json(subject)
-    elif subject.is_group:
-        print(run_table.table(subject.runs, in_full=show_all or run is not None))
-    else:
-        print(run_view.details(subject.runs[0]))
+        subject = live.watch(subject, as_json=as_json)
+    print(subject.as_json() if as_json else subject.as_text(in_full=show_all or run is not None))
 
 
 @app.command(epilog=examples("logs asr-7k2q --follow", "logs asr-7k2q --rank 3 --attempt 1 -n 50"))

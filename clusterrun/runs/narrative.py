@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from clusterrun.runs.files import build
-from clusterrun.runs.records import Batch
+from clusterrun.runs.records import Batch, Route, State
 from clusterrun.runs.status import Event, RunStatus
 
-_ROUTES = {"relaunch": "", "requeue": "; through the queue", "resubmit": "; through the queue"}
+_LOADING_SECONDS = 60  # the probe loads with torch, which a healthy program may take this long to import
 
 
 def describe(event: Event) -> str | None:
@@ -35,9 +35,24 @@ def describe(event: Event) -> str | None:
             changes = f", with {' '.join(event['overrides'])}" if event["overrides"] else ""
             warning = " The effective batch changes." if event["effective_batch_changed"] else ""
             return f"Resumed by hand{changes}.{warning}"
+        case "resume_refused":
+            return f"The run stays as it was. {event['reason']}"
         case "finished":
-            return f"The run {'was cancelled' if event['state'] == 'cancelled' else 'failed'}: {event['reason']}"
+            return outcome("The run", State(event["state"]), event["reason"])
     return None
+
+
+def outcome(subject: str, state: State, reason: str = "") -> str:
+    """As in "asr-7k2q failed: its supervisor died."; a reason that only repeats the state is left out."""
+    verb = "was " if state is State.CANCELLED else "" if state.final else "is "
+    why = "" if reason in ("", "None", "cancelled", "the job was cancelled") else f": {reason}"
+    return f"{subject} {verb}{state}{why}".rstrip(".") + "."
+
+
+def probe_is_blind(run: RunStatus) -> bool:
+    """Whether a run is unseen for some other reason than that its program is still loading."""
+    loading = run.progress and not run.progress.steps and run.progress.seconds < _LOADING_SECONDS
+    return run.unseen and (run.state.final or not loading)
 
 
 def cautions(run: RunStatus) -> list[str]:
@@ -49,8 +64,8 @@ def cautions(run: RunStatus) -> list[str]:
         found.append(f"The effective batch changed during the run, {how}.")
     if run.unseen and run.state.final:
         found.append("The probe never saw the program, so a hang would have gone unnoticed.")
-    elif run.unseen:
-        found.append("The probe can't see the program (yet), so it won't be stopped for lack of steps.")
+    elif probe_is_blind(run):
+        found.append("The probe can't see the program, so it won't be stopped for lack of steps.")
     return [*found, run.code_change] if run.code_change else found
 
 
@@ -72,4 +87,5 @@ def _ended(event: Event) -> str:
         return "The run was cancelled."
     if decision["action"] == "stop":
         return f"The run stops: {reason}."
-    return f"Recovery: {reason}{_ROUTES[decision['routes'][0]] if decision['routes'] else ''}."
+    queued = decision["routes"] and decision["routes"][0] != Route.RELAUNCH
+    return f"Recovery: {reason}{'; through the queue' if queued else ''}."

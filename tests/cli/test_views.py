@@ -9,7 +9,7 @@ import pytest
 import clusterrun
 from clusterrun import api
 from clusterrun.cli import glance
-from clusterrun.cli.log_view import start_of_last_lines
+from clusterrun.cli.log_files import start_of_last_lines
 from tests.cli.stage import Terminal, count_slurm_calls, hanging_job, paper_run, start_cli, stepper
 from tests.support.waiting import until
 
@@ -50,16 +50,11 @@ def test_every_view_tells_a_recovery_that_changed_the_effective_batch(user):
     assert "\x1b" not in bare.raw
 
 
-def test_every_view_says_that_the_probe_is_blind(user):
+def test_a_program_that_is_not_python_stays_unseen(user):
     run = user.submit(local=True, command="until [ -e go ]; do sleep 0.2; done")
     until(lambda: clusterrun.status(run.path).unseen)
-    user.cli("report", run.path)
-    (page,) = user.folder.glob("*.html")
-    views = [user.cli(*words).stdout for words in (["status"], ["status", run.path], ["explain", run.path])]
-    for view in [*views, user.cli("logs", run.path).stderr, page.read_text().replace("&#39;", "'")]:
-        assert "probe can't see the program" in flat(view)
     screen = Terminal(user, "wait", run.path)
-    screen.expect("probe can't see the program")
+    screen.expect("no step yet")
     (user.folder / "go").touch()
     assert screen.finish() == 0
     assert "The probe never saw the program" in screen.text

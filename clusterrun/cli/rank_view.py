@@ -1,0 +1,97 @@
+"""The ranks of a live attempt: as a table, as plain lines and as JSON."""
+
+from __future__ import annotations
+
+import signal
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from clusterrun.cli import figures, output
+from clusterrun.probe.activity import Activity
+from clusterrun.runs.heartbeats import Heartbeat
+from clusterrun.runs.layout import RunDir
+from clusterrun.runs.narrative import probe_is_blind
+from clusterrun.runs.records import State
+from clusterrun.runs.sightings import judged_heartbeats, sightings
+from clusterrun.runs.status import RunStatus
+from clusterrun.watchdog.ranks import mark_device_waits, place
+
+_MOST_ROWS, _MOST_LINES = 8, 4
+_STALE_SECONDS = 10
+# As Python reports the signals that end an attempt, and as a shell does.
+_ORDERED_ENDS = [code for number in (signal.SIGTERM, signal.SIGKILL) for code in (-number, 128 + number)]
+
+
+@dataclass(frozen=True)
+class _Rank:
+    heartbeat: Heartbeat
+    age_seconds: float
+    phase: str
+
+
+def rank_table(run: RunStatus) -> list[str]:
+    ranks = _live_ranks(run)
+    if not ranks:
+        return []
+    has_gpu = any(each.heartbeat.gpu_memory_bytes for each in ranks)
+    rows = [["RANK", "NODE", "STEPS", "HEARD", "MEMORY", *["GPU"] * has_gpu, "PHASE"]]
+    for each in _telling(ranks, _MOST_ROWS):
+        rank = each.heartbeat
+        memory = [figures.size(rank.memory_bytes), *[figures.size(rank.gpu_memory_bytes)] * has_gpu]
+        age = f"{figures.rough(each.age_seconds)} ago"
+        rows.append([str(rank.rank), output.cut(rank.node, 12), str(rank.steps), age, *memory, each.phase])
+    room = output.width() - len(output.GAP.join([*output.padded(rows)[0][:-1], ""]))
+    lines = output.columns([[*row[:-1], output.cut(row[-1], max(room, 20))] for row in rows])
+    if rest := ranks[_MOST_ROWS:]:
+        lines.append(f"and {len(rest)} more; these are the least recently heard and the furthest behind")
+    return lines
+
+
+def rank_lines(run: RunStatus) -> Iterator[str]:
+    for each in _telling(_live_ranks(run), _MOST_LINES):
+        rank = each.heartbeat
+        used = {"memory": rank.memory_bytes, "GPU": rank.gpu_memory_bytes}
+        memory = [f"{name} {figures.size(amount)}" for name, amount in used.items() if amount]
+        yield ", ".join([f"rank {rank.rank}: {each.phase}", f"heard {figures.rough(each.age_seconds)} ago", *memory])
+
+
+def ranks_as_json(run: RunStatus) -> list[dict[str, Any]]:
+    return [
+        {
+            "rank": each.heartbeat.rank,
+            "node": each.heartbeat.node,
+            "activity": each.heartbeat.activity.value,
+            "phase": each.heartbeat.phase or None,
+            "steps": each.heartbeat.steps,
+            "heartbeat_age_seconds": round(each.age_seconds, 1),
+            "memory_bytes": each.heartbeat.memory_bytes,
+            "gpu_memory_bytes": each.heartbeat.gpu_memory_bytes,
+        }
+        for each in _live_ranks(run)
+    ]
+
+
+def _live_ranks(run: RunStatus) -> list[_Rank]:
+    attempt = run.open_attempt
+    if attempt is None or run.state is not State.RUNNING:
+        return []
+    files = RunDir(run.run_dir).attempt(attempt.number)
+    seen = sightings(files)
+    mark_device_waits([each.heartbeat for each in seen])
+    condemned = {rank.key for rank in judged_heartbeats(files) if rank.live} if attempt.diagnosis else set()
+    loading = not probe_is_blind(run)
+
+    def phase(rank: Heartbeat) -> str:
+        if rank.key in condemned and not rank.live and rank.exit_code in _ORDERED_ENDS:
+            return "ended by clusterrun"
+        if loading and rank.activity is Activity.UNSEEN and not rank.pid:
+            return "starting up"
+        return output.one_line(place(rank))
+
+    return [_Rank(each.heartbeat, each.age_seconds, phase(each.heartbeat)) for each in seen]
+
+
+def _telling(ranks: Sequence[_Rank], most: int) -> list[_Rank]:
+    chosen = sorted(ranks, key=lambda each: (each.age_seconds < _STALE_SECONDS, each.heartbeat.steps))[:most]
+    return sorted(chosen, key=lambda each: each.heartbeat.rank)
