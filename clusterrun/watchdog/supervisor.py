@@ -99,20 +99,16 @@ class Supervisor:
 
     def _work(self) -> None:
         obstacle = stage(self._tenure, self._journal.status())
+        worked_here = False
         while not (obstacle := obstacle or self._tenure.interruption()):
-            decision = self._attempt()
-            if decision.routes != (Route.RELAUNCH,):
+            if self._attempt().routes != (Route.RELAUNCH,):
                 return
-        self._leave_between_attempts(obstacle)
+            worked_here = True
+        self._leave_between_attempts(obstacle, worked_here=worked_here)
 
-    def _leave_between_attempts(self, why: Diagnosis) -> None:
-        status = self._journal.status()
-        worked_here = (
-            status.attempts and status.allocation and status.attempts[-1].started_at >= status.allocation["time"]
-        )
-        routes = decide(
-            Situation(why, Outcome(further=True), status.batch, allocation_serves=False), self._rules
-        ).routes
+    def _leave_between_attempts(self, why: Diagnosis, *, worked_here: bool) -> None:
+        situation = Situation(why, Outcome(further=True), self._journal.status().batch, allocation_serves=False)
+        routes = decide(situation, self._rules).routes
         if why.cause is Cause.CANCELLED:
             self._tenure.say("finished", state=State.CANCELLED, reason=why.summary)
         elif not routes or why.cause in MEMORY or (why.cause is Cause.TIME_LIMIT and not worked_here):
