@@ -8,17 +8,15 @@ from clusterrun.spec.cluster import Partition
 from clusterrun.spec.documents import Document
 from clusterrun.spec.job import Job
 from clusterrun.spec.placeholders import BUILT_IN, code_of, end_of_arguments, names_in, uses
-from clusterrun.spec.sbatch_body import command_likelihood, commands_of
-from clusterrun.spec.sbatch_options import FLAGS, OPTIONAL_VALUE, OPTIONS, full_name
+from clusterrun.spec.sbatch_body import RANK_MAKERS, command_likelihood, commands_of
+from clusterrun.spec.sbatch_options import OPTIONS, STANDS_ALONE, full_name
 from clusterrun.spec.values import suggest
 
 _UNSEEN = "so the watchdog can't see the program's steps"
 _ISOLATED_PYTHON = re.compile(
     r"(?:^|[\s/;&|(])python[0-9.]*(?:\s+(?:-[WX]\s*\S+|-[A-Za-z]+))*?\s+(-[bBdiOPqsuv]*[IES])"
 )
-_LAUNCHER = re.compile(
-    r"(?:^|[\s/;&|(])(torchrun|accelerate launch|torch\.distributed\.(?:run|launch)|mpirun|mpiexec)(?=\s)"
-)
+_RANK_MAKER = re.compile(rf"(?:^|[\s/;&|(])({RANK_MAKERS})(?=\s)")
 _SET_BY_CLUSTERRUN = ("MASTER_ADDR", "MASTER_PORT", "RANK", "LOCAL_RANK", "WORLD_SIZE")
 
 
@@ -57,7 +55,7 @@ def _launch(job: Job, document: Document) -> Iterator[tuple[str, str]]:
     code = code_of(job.command)
     if re.search(r"(?:^|[;&|(\n])\s*srun\s", code):
         yield "command", "calls srun, but clusterrun already starts it on every node. Drop srun and its options."
-    if job.tasks_per_node > 1 and (launcher := _LAUNCHER.search(code)):
+    if job.tasks_per_node > 1 and (launcher := _RANK_MAKER.search(code)):
         copies = f"{job.tasks_per_node} copies of it will run on each node"
         yield "command", f"makes its own ranks with {launcher[1]}, and {copies}. Add `launch: self`."
     if document.get(("resources", "gpu_type")) and not job.resources.gpus_per_node:
@@ -120,7 +118,7 @@ def _directives(job: Job, partition: Partition, document: Document) -> Iterator[
         name = full_name(spelling)
         if name not in OPTIONS and name not in partition.sbatch and (meant := suggest(name, OPTIONS, 0.85)):
             yield f"sbatch.{spelling}", f"is not a standard option of sbatch. Did you mean {meant}?"
-        elif written is None and name in (FLAGS | OPTIONAL_VALUE) - {"requeue", *partition.sbatch}:
+        elif written is None and name in STANDS_ALONE - {"requeue", *partition.sbatch}:
             yield f"sbatch.{spelling}", f"is empty, which removes the directive. Write `{spelling}: true` to set it."
     if partition.memory_request == "none" and document.get(("resources", "memory")):
         yield "resources.memory", "is left out of the script, as this partition takes no request for memory."

@@ -68,6 +68,9 @@ def _memory(job: Job, site: Site) -> dict[str, Directive]:
         return {}
     total = parse_memory(resources.memory)
     cpus = job.tasks_per_node * (resources.cpus_per_task or 1)
+    cpus_per_gpu = str((site.sbatch | job.sbatch).get("cpus-per-gpu"))
+    if cpus_per_gpu.isdecimal() and resources.gpus_per_node and not resources.cpus_per_task:
+        cpus = resources.gpus_per_node * int(cpus_per_gpu)
     shares = {"mem": 1, "mem-per-cpu": cpus, "mem-per-gpu": resources.gpus_per_node}[site.memory_request]
     if not total or not shares:
         return {"mem": resources.memory}

@@ -14,6 +14,7 @@ from clusterrun.spec.sbatch_options import full_name
 from clusterrun.spec.values import (
     SCALAR,
     BashLines,
+    Choice,
     Count,
     Line,
     Memory,
@@ -24,17 +25,13 @@ from clusterrun.spec.values import (
     TimeLimit,
     Variables,
     Word,
-    one_of,
     one_or_many,
     to_line,
     to_list,
 )
 
 Route = Literal["relaunch", "requeue", "resubmit"]
-GpuRequest = Literal["gres", "gpus-per-node", "none"]
-GpuTypeRequest = Literal["name", "constraint"]
-MemoryRequest = Literal["mem", "mem-per-cpu", "mem-per-gpu", "none"]
-Cause = Literal[
+LoggedCause = Literal[
     "out_of_memory", "host_memory", "shared_memory", "network", "hardware", "storage", "bad_checkpoint",
     "rank_mismatch", "error",
 ]  # fmt: skip
@@ -103,12 +100,12 @@ class Limits(Section):
 class Policy(Section):
     max_attempts: Positive | None = Field(default=None, description="Caps recovery.max_attempts.")
     max_retries: Count | None = Field(default=None, description="Caps recovery.max_retries.")
-    routes: Names[Annotated[Route, one_of(*ROUTES)]] = Field(default=ROUTES, description="How a new attempt may start.")
+    routes: Names[Choice[Route]] = Field(default=ROUTES, description="How a new attempt may start.")
     max_idle: Seconds | None = Field(default=None, description="Caps every timeout of the watchdog.")
 
 
 class Signature(Section):
-    cause: Annotated[Cause, one_of(*get_args(Cause))] = Field(description="What a matching log line means.")
+    cause: Choice[LoggedCause] = Field(description="What a matching log line means.")
     pattern: Annotated[str, BeforeValidator(_to_pattern)] = Field(description="A regular expression.")
 
 
@@ -117,7 +114,7 @@ class Settings(Section):
 
     limits: Limits = Field(default_factory=Limits, description="A job beyond these is refused before sbatch.")
     defaults: Amounts = Field(default_factory=Amounts, description="Defaults for a job's resources.")
-    gpu_request: Annotated[GpuRequest, one_of(*get_args(GpuRequest))] = Field(
+    gpu_request: Choice[Literal["gres", "gpus-per-node", "none"]] = Field(
         default="gres", description="The directive that asks for GPUs."
     )
     gpu_types: Annotated[
@@ -125,10 +122,10 @@ class Settings(Section):
         BeforeValidator(_to_gpu_types),
         WithJsonSchema({"type": ["array", "object", "string"]}),
     ] = Field(default={}, description="The GPU types on offer: a list, or a mapping to SLURM's names for them.")
-    gpu_type_request: Annotated[GpuTypeRequest, one_of(*get_args(GpuTypeRequest))] = Field(
+    gpu_type_request: Choice[Literal["name", "constraint"]] = Field(
         default="name", description="name puts the type in the GPU request; constraint writes --constraint."
     )
-    memory_request: Annotated[MemoryRequest, one_of(*get_args(MemoryRequest))] = Field(
+    memory_request: Choice[Literal["mem", "mem-per-cpu", "mem-per-gpu", "none"]] = Field(
         default="mem", description="The directive that resources.memory is converted to."
     )
     sbatch: Directives = Field(default={}, description="Directives for every job. null removes one.")

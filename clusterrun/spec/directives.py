@@ -6,7 +6,14 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, WithJsonSchema
 
 from clusterrun.spec.errors import Mistake
-from clusterrun.spec.sbatch_options import FLAGS, OPTIONAL_VALUE, OPTIONS, full_name, names_several_clusters
+from clusterrun.spec.sbatch_options import (
+    FLAGS,
+    NEEDS_VALUE,
+    OPTIONAL_VALUE,
+    STANDS_ALONE,
+    full_name,
+    names_several_clusters,
+)
 from clusterrun.spec.values import FALSE_WORDS, TRUE_WORDS, to_line, to_list
 
 Directive = str | bool | None  # True is a bare flag; None removes the directive; only `requeue` is ever False
@@ -89,9 +96,9 @@ def to_directive(spelling: str, written: Any) -> tuple[str, Directive]:
 
 
 def _to_value(name: str, written: Any) -> Directive:
-    if written is None or (isinstance(written, bool) and (name in FLAGS | OPTIONAL_VALUE or name not in OPTIONS)):
+    if written is None or (isinstance(written, bool) and name not in NEEDS_VALUE):
         return written
-    if written == "" and name in FLAGS | OPTIONAL_VALUE:
+    if written == "" and name in STANDS_ALONE:
         return True
     text = ",".join(to_line(item) for item in to_list(written) or [""])
     word = text.lower()
@@ -101,7 +108,7 @@ def _to_value(name: str, written: Any) -> Directive:
         return word in TRUE_WORDS
     if name in OPTIONAL_VALUE and word in ("yes", "no"):
         return word == "yes"
-    if (name in OPTIONAL_VALUE or name not in OPTIONS) and word in ("true", "false"):
+    if name not in NEEDS_VALUE and word in ("true", "false"):
         return word == "true"
     return text
 

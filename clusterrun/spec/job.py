@@ -1,6 +1,5 @@
 """The job file's schema."""
 
-import math
 import re
 import shlex
 from pathlib import Path
@@ -11,11 +10,11 @@ from pydantic import BeforeValidator, Field, WithJsonSchema, field_validator, mo
 from clusterrun.spec.directives import Directives
 from clusterrun.spec.errors import Mistake
 from clusterrun.spec.placeholders import BUILT_IN
-from clusterrun.spec.units import parse_time
 from clusterrun.spec.values import (
     AMOUNT,
     SCALAR,
     BashLines,
+    Choice,
     Count,
     Flag,
     Line,
@@ -28,7 +27,6 @@ from clusterrun.spec.values import (
     TimeLimit,
     Variables,
     Word,
-    one_of,
     one_or_many,
     to_line,
     to_list,
@@ -36,9 +34,6 @@ from clusterrun.spec.values import (
     to_text,
     whole_number,
 )
-
-EVENTS = ("recovery", "failure", "end")
-Event = Annotated[Literal["recovery", "failure", "end"], one_of(*EVENTS)]
 
 
 def _to_command(value: Any) -> str | tuple[str, ...]:
@@ -101,12 +96,6 @@ class Amounts(Section):
     time: TimeLimit | None = Field(default=None, description="Each allocation's time limit: 72:15:00, 3-00:15 or 12h.")
 
     @property
-    def time_seconds(self) -> float | None:
-        """None where no limit is asked for."""
-        seconds = parse_time(self.time) if self.time else math.inf
-        return None if math.isinf(seconds) else seconds
-
-    @property
     def ranks_per_node(self) -> int:
         return self.tasks_per_node or self.gpus_per_node or 1
 
@@ -119,7 +108,7 @@ class Resources(Amounts):
 
 class Batch(Section):
     size: Positive | None = Field(default=None, description="What is held at once: samples, seconds, tokens or bins.")
-    scope: Annotated[Literal["rank", "global"], one_of("rank", "global")] = Field(
+    scope: Choice[Literal["rank", "global"]] = Field(
         default="rank", description="global where the program divides the size among the ranks itself."
     )
     accumulation: Positive = Field(default=1, description="Micro-batches in each optimizer step.")
@@ -168,10 +157,10 @@ class Watchdog(Section):
 
 
 class Recovery(Section):
-    via: Annotated[Literal["auto", "requeue", "resubmit", "none"], one_of("auto", "requeue", "resubmit", "none")] = (
-        Field(default="auto", description="How a new attempt starts. none only diagnoses and reports.")
+    via: Choice[Literal["auto", "requeue", "resubmit", "none"]] = Field(
+        default="auto", description="How a new attempt starts. none only diagnoses and reports."
     )
-    on_hang: Annotated[Literal["shrink", "restart"], one_of("shrink", "restart")] = Field(
+    on_hang: Choice[Literal["shrink", "restart"]] = Field(
         default="shrink", description="What to do about a hang that no evidence explains."
     )
     max_retries: Count = Field(default=3, description="Attempts in a row that get no further and change nothing.")
@@ -181,7 +170,9 @@ class Recovery(Section):
 class Notifier(Section):
     command: Command | None = Field(default=None, repr=False, description="A command to run.")
     url: Line | None = Field(default=None, repr=False, description="An Apprise URL.")
-    on: Names[Event] = Field(default=("recovery", "failure", "end"), description="The events to send.")
+    on: Names[Choice[Literal["recovery", "failure", "end"]]] = Field(
+        default=("recovery", "failure", "end"), description="The events to send."
+    )
 
     @model_validator(mode="after")
     def _has_one_target(self) -> "Notifier":
@@ -204,7 +195,7 @@ class Job(Section):
     stage: BashLines = Field(default=(), description="Bash lines, run once on each node of each allocation.")
     env: Variables = Field(default={}, description="Environment variables for the command, as literal values.")
     vars: Variables = Field(default={}, description="Your own placeholders for command and env.")
-    launch: Annotated[Literal["ranks", "self"], one_of("ranks", "self")] = Field(
+    launch: Choice[Literal["ranks", "self"]] = Field(
         default="ranks",
         description="ranks: one copy of the command per task. self: one per node, which makes its own ranks.",
     )

@@ -1,4 +1,4 @@
-"""A partition as SLURM describes it, parsed from the text that versions 22.05 to 24.11 print alike."""
+"""A partition as SLURM describes it, parsed from the text that versions 22.05 to 26.05 print alike."""
 
 import re
 from dataclasses import dataclass
@@ -7,6 +7,12 @@ from clusterrun.spec.cluster import Limits
 from clusterrun.spec.units import UNLIMITED
 
 SINFO_FORMAT = "%R|%c|%m|%G|%f"
+_UNRESTRICTED = {
+    **dict.fromkeys(("AllowGroups", "AllowAccounts", "AllowQos"), "ALL"),
+    **dict.fromkeys(("DenyAccounts", "DenyQos"), ""),
+    "QoS": "N/A",
+    "RootOnly": "NO",
+}
 
 
 @dataclass(frozen=True)
@@ -61,7 +67,6 @@ def _partition(fields: dict[str, str], kinds: list[_NodeKind]) -> LivePartition:
         # A node whose memory was never configured reports 1.
         "memory": lowest(max((kind.mebibytes for kind in kinds if kind.mebibytes > 1), default=0), "MaxMemPerNode"),
     }
-    open_to_all = {"AllowGroups": "ALL", "AllowAccounts": "ALL", "AllowQos": "ALL", "QoS": "N/A", "RootOnly": "NO"}
     return LivePartition(
         name=fields["PartitionName"],
         state=fields.get("State", "UP") if limits["nodes"] and kinds else "without nodes",
@@ -70,6 +75,6 @@ def _partition(fields: dict[str, str], kinds: list[_NodeKind]) -> LivePartition:
         gpu_types=tuple(sorted({name for kind in kinds for name, _ in kind.gpus if name})),
         features=tuple(sorted({name for kind in kinds for name in kind.features})),
         restrictions=tuple(
-            f"{key}={fields[key]}" for key, free in open_to_all.items() if fields.get(key, free) != free
+            f"{key}={fields[key]}" for key, free in _UNRESTRICTED.items() if fields.get(key, free) != free
         ),
     )

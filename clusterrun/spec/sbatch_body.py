@@ -8,7 +8,8 @@ from clusterrun.spec.bash_text import skeleton
 _COMMAND_START = r"(?:^|[;&|\n]|\b(?:then|do|else)\s)\s*"
 _OPENS = re.compile(rf"{_COMMAND_START}(?=(?:if|for|while|until|case|select)\s)|(?<![^\sx])\{{(?=\s)")
 _CLOSES = re.compile(r"(?:^|[;&\n])\s*(?:fi|done|esac|\})(?![^\s;&|<>])")
-_LAUNCHER = re.compile(r"(?:^|[\s/])(srun|torchrun|deepspeed|mpirun|mpiexec|accelerate launch)\s")
+RANK_MAKERS = r"torchrun|accelerate launch|torch\.distributed\.(?:run|launch)|mpirun|mpiexec"
+_LAUNCHER = re.compile(rf"(?:^|[\s/])(srun|deepspeed|{RANK_MAKERS})\s")
 _PYTHON = re.compile(r"(?:^|[\s/])python[0-9.]*\s+(?!-c\s|-V|--version|-m\s+(?:pip|venv)\b)|\.py(?:\s|$)")
 _CHORES = frozenset({
     ".", "cat", "cd", "chmod", "cp", "date", "deactivate", "declare", "echo", "env", "exit", "export", "function",

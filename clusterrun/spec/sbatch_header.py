@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from clusterrun.spec.sbatch_options import FLAGS, OPTIONAL_VALUE, OPTIONS, SHORT, full_name
+from clusterrun.spec.sbatch_options import FLAGS, NEEDS_VALUE, OPTIONS, SHORT, full_name
 
 DIRECTIVE_LIKE = re.compile(r"\s*#[#!\s]*(SBATCH|PBS|BSUB)(?=\s|-|$)", re.IGNORECASE)
 
@@ -75,7 +75,7 @@ def _options(words: Sequence[str], line: int, notes: Notes) -> Iterator[Option]:
         else:
             notes.add(line, f"`{shlex.join([word, *rest])}` is left out: it is not an option of sbatch.")
             return
-        takes_value = name not in FLAGS | OPTIONAL_VALUE if name in OPTIONS else not "".join(rest).startswith("-")
+        takes_value = name in NEEDS_VALUE if name in OPTIONS else not "".join(rest).startswith("-")
         if attached is None and takes_value and rest:
             attached = rest.pop(0)
         yield Option(name, attached, line)

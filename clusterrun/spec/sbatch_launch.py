@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 from clusterrun.spec.bash_text import skeleton
 from clusterrun.spec.sbatch_body import Statement, Word, commands_of, program_words
 from clusterrun.spec.sbatch_header import Notes
-from clusterrun.spec.sbatch_options import FLAGS, OPTIONAL_VALUE, OPTIONS, SHORT
+from clusterrun.spec.sbatch_options import NEEDS_VALUE, SHORT
 
 _SRUN_SHORT_FLAGS = "EHIKkOQsluvXZ"
-_SRUN_VALUED = (OPTIONS - FLAGS - OPTIONAL_VALUE) | {
-    "container-image", "container-mounts", "container-name", "container-workdir", "cpu-bind", "environment", "epilog",
-    "jobid", "mpi", "prolog", "task-epilog", "task-prolog", "wait",
+_SRUN_VALUED = NEEDS_VALUE | {
+    "accel-bind", "bcast-exclude", "container-image", "container-mounts", "container-name", "container-workdir",
+    "cpu-bind", "environment", "epilog", "het-group", "ignore-signals", "jobid", "mpi", "msg-timeout", "prolog",
+    "relative", "slurmd-debug", "task-epilog", "task-prolog", "threads", "treewidth", "wait",
 }  # fmt: skip
 _TORCHRUN_FLAGS = ("standalone", "m", "module", "no-python", "run-path", "use-env", "virtual-local-rank")
 _TORCH_MODULES = ("torch.distributed.run", "torch.distributed.launch")
@@ -57,7 +58,7 @@ def _take_off_srun(launch: Launch, line: int, notes: Notes) -> None:
             name, value = SHORT.get(text[1], text[1]), text[2:]
             takes_next = not value and text[1] not in _SRUN_SHORT_FLAGS
         else:
-            name = name.replace("_", "-").replace("tasks-per-node", "ntasks-per-node").replace("nntasks", "ntasks")
+            name = "ntasks-per-node" if name == "tasks-per-node" else name.replace("_", "-")
             takes_next = "=" not in text and name in _SRUN_VALUED
         if takes_next and at + 1 < len(words):
             at += 1

@@ -30,7 +30,8 @@ OPTIONS = FLAGS | OPTIONAL_VALUE | frozenset(SHORT.values()) | frozenset({
     "uid", "wait-all-nodes", "wckey", "wrap",
 })  # fmt: skip
 
-NEEDS_VALUE = OPTIONS - FLAGS - OPTIONAL_VALUE
+STANDS_ALONE = FLAGS | OPTIONAL_VALUE
+NEEDS_VALUE = OPTIONS - STANDS_ALONE
 
 # These say who pays and where a job goes, and leave its shape alone. Of two variables, sbatch prefers the first.
 DEFAULTING_VARIABLES = {

@@ -6,14 +6,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from clusterrun.spec.directives import RESERVED, to_directive
+from clusterrun.spec.sbatch_body import RANK_MAKERS
 from clusterrun.spec.sbatch_header import Notes, Option
 from clusterrun.spec.sbatch_launch import Launch
-from clusterrun.spec.sbatch_options import FLAGS, OPTIONAL_VALUE, OPTIONS
+from clusterrun.spec.sbatch_options import NEEDS_VALUE
 
 _COUNTS = ("nodes", "ntasks", "ntasks-per-node", "ntasks-per-gpu", "cpus-per-task")
 _GPU_COUNTS = ("gpus", "gpus-per-node", "gpus-per-task")
 _AS_WRITTEN = {"partition": "partition", "mem": "memory", "time": "time"}
-_OWN_LAUNCHER = re.compile(r"\b(torchrun|torch\.distributed\.(run|launch)|accelerate launch|mpirun|mpiexec)\b")
+_RANK_MAKER = re.compile(rf"\b({RANK_MAKERS})\b")
 
 
 def convert(
@@ -37,7 +38,7 @@ def convert(
     style, ranks = "ranks", tasks
     if launch.torchrun_ranks is not None:
         ranks = _torchrun_ranks(launch.torchrun_ranks, gpus, setup, line, notes)
-    elif tasks == 1 and (gpus > 1 or allocated_tasks > 1 or _OWN_LAUNCHER.search(f"{setup}\n{launch.command}")):
+    elif tasks == 1 and (gpus > 1 or allocated_tasks > 1 or _RANK_MAKER.search(f"{setup}\n{launch.command}")):
         style, ranks = "self", 1
         notes.add(line, "`launch: self` keeps one copy of the command on a node, which has all of its GPUs and CPUs.")
     if nodes > 1 and not launch.by_srun:
@@ -95,8 +96,7 @@ def _sort_options(options: Mapping[str, Option], notes: Notes) -> tuple[dict[str
 
 
 def _carry(option: Option, sbatch: dict[str, Any], notes: Notes) -> None:
-    needs_value = option.name in OPTIONS - FLAGS - OPTIONAL_VALUE
-    value = True if option.value is None and not needs_value else option.value or ""
+    value = True if option.value is None and option.name not in NEEDS_VALUE else option.value or ""
     try:
         to_directive(option.name, value)
     except ValueError:

@@ -6,9 +6,10 @@ An error's text goes on from "KEY is VALUE, ". Each type's JSON Schema describes
 import difflib
 import re
 from collections.abc import Callable, Iterable
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, WithJsonSchema, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, GetCoreSchemaHandler, WithJsonSchema, model_validator
+from pydantic_core import CoreSchema, core_schema
 
 from clusterrun.probe.durations import parse_duration
 from clusterrun.spec.errors import Mistake
@@ -152,15 +153,19 @@ def _to_variables(value: Any) -> dict[str, Any]:
     return value
 
 
-def one_of(*words: str) -> BeforeValidator:
-    def convert(value: Any) -> str:
-        word = to_line(value).lower()
-        known = next((known for known in words if known.replace("_", "-") == word.replace("_", "-")), None)
-        if known is None:
-            raise ValueError(f"which is not a known choice.\n{choices(word, words)}")
-        return known
+class _AnySpelling:
+    """Reads one of a Literal's words in any case, with `-` or `_`."""
 
-    return BeforeValidator(convert)
+    def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+        words = {word.replace("_", "-"): word for word in get_args(source)}
+
+        def convert(value: Any) -> str:
+            written = to_line(value).lower()
+            if (word := words.get(written.replace("_", "-"))) is None:
+                raise ValueError(f"which is not a known choice.\n{choices(written, words.values())}")
+            return str(word)
+
+        return core_schema.no_info_before_validator_function(convert, handler(source))
 
 
 def one_or_many(item: dict[str, Any]) -> WithJsonSchema:
@@ -187,6 +192,7 @@ Seconds = Annotated[float, BeforeValidator(to_seconds), AMOUNT]
 TimeLimit = Annotated[str, BeforeValidator(_to_time), AMOUNT]
 Memory = Annotated[str, BeforeValidator(_to_memory), AMOUNT]
 BashLines = Annotated[tuple[Text, ...], BeforeValidator(to_list), one_or_many(SCALAR)]
+Choice = Annotated[T, _AnySpelling()]
 Names = Annotated[tuple[T, ...], BeforeValidator(_to_names)]
 Variables = Annotated[
     dict[str, Text],

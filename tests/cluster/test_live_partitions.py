@@ -10,7 +10,7 @@ from clusterrun.spec.live import parse_partitions
 SCONTROL = """\
 PartitionName=mixed AllowAccounts=asr,tts Default=YES MaxNodes=4 MaxTime=3-00:00:00 MinNodes=2 MaxCPUsPerNode=56 \
 State=UP TotalNodes=10 MaxMemPerNode=UNLIMITED TRES=cpu=640,node=10
-PartitionName=null AllowAccounts=ALL Default=NO MaxNodes=UNLIMITED MaxTime=UNLIMITED MinNodes=0 State=DOWN TotalNodes=2
+PartitionName=null DenyAccounts=tts Default=NO MaxNodes=UNLIMITED MaxTime=UNLIMITED MinNodes=0 State=DOWN TotalNodes=2
 PartitionName=old Default=NO MaxTime=00:10:00 State=INACTIVE TotalNodes=1
 PartitionName=empty Default=NO MaxTime=00:10:00 State=UP TotalNodes=0
 """
@@ -36,7 +36,7 @@ def test_the_draft_holds_what_slurm_would_take_and_agrees_with_it(cluster_file):
     }
     assert list(mixed.gpu_types) == ["1g.10gb", "a100", "v100"]
     assert plain.limits.model_dump(exclude_none=True) == {"nodes": 2, "gpus_per_node": 0, "cpus_per_node": 8}
-    for remark in ("old is left out: it is INACTIVE", "empty is left out", "AllowAccounts=asr,tts"):
+    for remark in ("old is left out: it is INACTIVE", "empty is left out", "AllowAccounts=asr,tts", "DenyAccounts=tts"):
         assert remark in cluster_file.read_text()
     assert [finding for finding in compare(cluster, LIVE) if finding.level == "error"] == []
 

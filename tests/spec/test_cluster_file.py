@@ -34,6 +34,12 @@ REQUESTS = {  # the cluster file, the job, directives that are there, and the st
     "two constraints": ("gpu_type_request: constraint", GPUS + "sbatch: {C: a|b}", ['--constraint="a100&(a|b)"'], []),
     "a disk joins the GPUs": ("", GPUS + "sbatch: {gres: nvme:9}", ["--gres=gpu:a100:2,nvme:9"], []),
     "memory per CPU": ("memory_request: mem-per-cpu", GPUS, ["--mem-per-cpu=4G"], ["--mem="]),
+    "memory per CPU, with CPUs per GPU": (
+        "memory_request: mem-per-cpu\nsbatch: {cpus-per-gpu: 8}",
+        "resources: {gpus_per_node: 2, memory: 32G}",
+        ["--mem-per-cpu=2G"],
+        [],
+    ),
     "memory per GPU": ("memory_request: mem-per-gpu", GPUS, ["--mem-per-gpu=16G"], ["--mem="]),
     "a site removes a directive": ("sbatch: {qos: normal, mem: null}", GPUS, ["--qos=normal"], ["--mem"]),
     "a job removes the site's": ("sbatch: {qos: normal}", "sbatch: {qos: null}", [], ["--qos"]),

@@ -74,6 +74,7 @@ def test_shape(imported, script):
 
 COMMANDS = {
     "A=1 srun -l --mpi pmix -K python a.py -n 3": "A=1 python a.py -n 3",
+    "srun --het-group 0 --accel-bind g python a.py": "python a.py",
     "cd x && srun -u ./run.sh > log 2>&1": "cd x && ./run.sh > log 2>&1",
     "srun python a.py 2>&1 | tee log": "set -o pipefail\npython a.py 2>&1 | tee log",
     "srun python a.py &\nwait": "python a.py",
