@@ -52,7 +52,7 @@ def outcome(subject: str, state: State, reason: str = "") -> str:
 def probe_is_blind(run: RunStatus) -> bool:
     """Whether a run is unseen for some other reason than that its program is still loading."""
     loading = run.progress and not run.progress.steps and run.progress.seconds < _LOADING_SECONDS
-    return run.unseen and (run.state.final or not loading)
+    return run.unseen and (run.state is State.COMPLETED or not loading)
 
 
 def cautions(run: RunStatus) -> list[str]:
@@ -62,7 +62,7 @@ def cautions(run: RunStatus) -> list[str]:
         first = run.attempts[0].batch if run.attempts else run.batch
         how = f"from {first} to {run.batch}" if first != run.batch else f"and is now {run.batch}"
         found.append(f"The effective batch changed during the run, {how}.")
-    if run.unseen and run.state.final:
+    if probe_is_blind(run) and run.state.final:
         found.append("The probe never saw the program, so a hang would have gone unnoticed.")
     elif probe_is_blind(run):
         found.append("The probe can't see the program, so it won't be stopped for lack of steps.")

@@ -105,7 +105,7 @@ def test_a_run_that_never_started_has_a_report(user):
     run.finish("failed")
     user.cli("report", run.path, "-o", "pages/page.html")
     assert "setup failed" in (user.folder / "pages/page.html").read_text()
-    assert "Can't write" in user.cli("report", run.path, "-o", "pages", expect=2).stderr
+    assert "Can't write" in user.cli("report", run.path, "-o", "pages/page.html/x", expect=2).stderr
 
 
 @given(st.lists(st.floats(-1e40, 1e40), min_size=2, max_size=2).map(sorted))

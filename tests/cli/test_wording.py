@@ -59,6 +59,14 @@ def test_every_view_says_that_the_probe_is_blind_but_not_while_torch_loads(tmp_p
     assert ("no step yet" in run_view.panel(status)) == (not steps)
 
 
+@pytest.mark.parametrize(("seconds", "blind"), [(5, False), (100, True)])
+def test_a_run_cancelled_while_torch_loads_was_not_blind(tmp_path, seconds, blind):
+    run = paper_run(tmp_path, "paper-a", seconds=seconds)
+    beat(run, Heartbeat(0, 0))
+    stop(run, Cause.CANCELLED, steps=0)
+    assert ("never saw the program" in live.ending(read(run))) == blind
+
+
 def test_a_rank_that_the_supervisor_ended_is_told_from_one_that_died(tmp_path):
     run = paper_run(tmp_path, "paper-a", steps=5)
     gone = [Heartbeat(n, n, activity=Activity.EXITED, exit_code=code) for n, code in enumerate([-9, -9, 143, 1])]
