@@ -35,7 +35,7 @@ def submit(
     job_file: AnyPath, overrides: Overrides = (), *, local: bool = False, run_dir: AnyPath | None = None
 ) -> RunStatus:
     """Start a run, and return at once. `overrides` are ["batch.size=16"] or {"batch.size": 16}. Raises BadInput."""
-    return _start(prepare(job_file, overrides, local=local, run_dir=run_dir))
+    return start(prepare(job_file, overrides, local=local, run_dir=run_dir))
 
 
 def sweep(
@@ -69,7 +69,7 @@ def prepare_sweep(
     return starting.prepare_sweep(plans, Path(run_dir) if run_dir else None, words)
 
 
-def _start(submission: Submission) -> RunStatus:
+def start(submission: Submission) -> RunStatus:
     from clusterrun.watchdog import starting
 
     starting.start(submission)
@@ -80,7 +80,7 @@ def start_all(submissions: Sequence[Submission]) -> list[RunStatus]:
     started: list[RunStatus] = []
     for submission in submissions:
         try:
-            started.append(_start(submission))
+            started.append(start(submission))
         except BadInput as error:
             if not started:
                 raise

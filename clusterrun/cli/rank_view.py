@@ -15,12 +15,10 @@ from clusterrun.runs.narrative import probe_is_blind
 from clusterrun.runs.records import State
 from clusterrun.runs.sightings import judged_heartbeats, sightings
 from clusterrun.runs.status import RunStatus
-from clusterrun.watchdog.ranks import mark_device_waits, place
+from clusterrun.watchdog.ranks import fatal_signal, mark_device_waits, place
 
 _MOST_ROWS, _MOST_LINES = 8, 4
 _STALE_SECONDS = 10
-# As Python reports the signals that end an attempt, and as a shell does.
-_ORDERED_ENDS = [code for number in (signal.SIGTERM, signal.SIGKILL) for code in (-number, 128 + number)]
 
 
 @dataclass(frozen=True)
@@ -83,7 +81,8 @@ def _live_ranks(run: RunStatus) -> list[_Rank]:
     loading = not probe_is_blind(run)
 
     def phase(rank: Heartbeat) -> str:
-        if rank.key in condemned and not rank.live and rank.exit_code in _ORDERED_ENDS:
+        signalled = fatal_signal(rank.exit_code) in (signal.SIGTERM, signal.SIGKILL)
+        if rank.key in condemned and not rank.live and signalled:
             return "ended by clusterrun"
         if loading and rank.activity is Activity.UNSEEN and not rank.pid:
             return "starting up"

@@ -42,6 +42,8 @@ _COMPILER_FILES = (
     "triton/compiler/compiler.py",
     "numba/core/compiler.py",
 )
+_LOADER_FILE = "torch/utils/data/dataloader.py"
+_TELLING_FILES = (*_COLLECTIVE_FILES, *_DDP_FILES, *_COMPILER_FILES, _LOADER_FILE)
 _EXITS = (("multiprocessing/util.py", "_exit_function"), ("threading.py", "_shutdown"))
 
 
@@ -49,12 +51,13 @@ def classify(stack: Sequence[Frame]) -> tuple[Activity, str]:
     """The activity of a stack (innermost frame first), and the call in which it waits for its peers, if any."""
     found = Activity.OTHER
     collective = ""
+    stack = _outside_imports(stack)
     for file, _, function in stack:
-        if file.endswith(_COMPILER_FILES) and function != "<module>":
+        if file.endswith(_COMPILER_FILES):
             return Activity.COMPILE, ""
         if file.endswith(_COLLECTIVE_FILES):
             collective = function  # the outermost wins: it is the one that the program called
-        elif file.endswith("torch/utils/data/dataloader.py"):
+        elif file.endswith(_LOADER_FILE):
             found = Activity.DATA
         elif file.endswith(AUTOGRAD_FILES) and function in ("backward", "grad"):
             found = Activity.BACKWARD
@@ -74,3 +77,9 @@ def classify(stack: Sequence[Frame]) -> tuple[Activity, str]:
     if collective and found is Activity.OTHER:
         found = Activity.COLLECTIVE
     return found, collective
+
+
+def _outside_imports(stack: Sequence[Frame]) -> Sequence[Frame]:
+    """Importing one of these files is not using it."""
+    imports = [n for n, (file, _, name) in enumerate(stack) if name == "<module>" and file.endswith(_TELLING_FILES)]
+    return stack[imports[-1] + 1 :] if imports else stack

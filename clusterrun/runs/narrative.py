@@ -6,7 +6,7 @@ from clusterrun.runs.files import build
 from clusterrun.runs.records import Batch, Route, State
 from clusterrun.runs.status import Event, RunStatus
 
-_LOADING_SECONDS = 60  # the probe loads with torch, which a healthy program may take this long to import
+LOADING_SECONDS = 60  # the probe loads with torch, which a healthy program may take this long to import
 
 
 def describe(event: Event) -> str | None:
@@ -51,7 +51,7 @@ def outcome(subject: str, state: State, reason: str = "") -> str:
 
 def probe_is_blind(run: RunStatus) -> bool:
     """Whether a run is unseen for some other reason than that its program is still loading."""
-    loading = run.progress and not run.progress.steps and run.progress.seconds < _LOADING_SECONDS
+    loading = run.progress and not run.progress.steps and run.progress.seconds < LOADING_SECONDS
     return run.unseen and (run.state is State.COMPLETED or not loading)
 
 

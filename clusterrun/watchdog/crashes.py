@@ -11,7 +11,7 @@ from clusterrun.runs.heartbeats import Heartbeat
 from clusterrun.runs.records import Cause, Diagnosis
 from clusterrun.watchdog.hangs import diagnose_hang
 from clusterrun.watchdog.logs import Incident
-from clusterrun.watchdog.ranks import behind, has_left
+from clusterrun.watchdog.ranks import behind, fatal_signal, has_left
 from clusterrun.watchdog.scene import (
     Scene,
     broken_gpu,
@@ -90,7 +90,7 @@ def _faults(scene: Scene) -> dict[int, Incident]:
     """What each task did wrong itself."""
     faults = {}
     for rank in scene.ranks:
-        log, killer = scene.log(rank), _signal(rank.exit_code)
+        log, killer = scene.log(rank), fatal_signal(rank.exit_code)
         if rank.worker_lost:
             faults[rank.task] = Incident(Cause.KILLED, "its worker process was killed")
         elif killer in _FROM_OUTSIDE and killer:
@@ -101,12 +101,6 @@ def _faults(scene: Scene) -> dict[int, Incident]:
             ending = f"crashed with {killer.name}" if killer else f"exited with status {rank.exit_code}"
             faults[rank.task] = Incident(Cause.ERROR, ending, log.last_lines)
     return faults
-
-
-def _signal(exit_code: int | None) -> signal.Signals | None:
-    """bash reports its child's death by a signal as 128 plus the signal's number."""
-    number = 0 if exit_code is None else -exit_code if exit_code < 0 else exit_code - 128
-    return signal.Signals(number) if 0 < number < 32 else None
 
 
 def _host_memory(scene: Scene, faults: dict[int, Incident]) -> Diagnosis | None:

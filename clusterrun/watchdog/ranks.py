@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import signal
 from collections.abc import Iterable, Sequence
 
 from clusterrun.probe.activity import BUFFER_SYNC, DEVICE_SYNC, GRADIENT_SYNC, Activity
@@ -93,12 +94,19 @@ def place(rank: Heartbeat) -> str:
     if rank.call:
         return f"waiting in {rank.call}"
     if rank.activity is Activity.EXITED and rank.exit_code is not None:
-        return f"gone, with exit status {rank.exit_code}"
+        killer = fatal_signal(rank.exit_code)
+        return f"gone, on {killer.name}" if killer else f"gone, with exit status {rank.exit_code}"
     if rank.phase and rank.activity is not Activity.STOPPED:
         where = f"in phase {rank.phase!r}"
     else:
         where = "starting up" if rank.activity is Activity.OTHER and not rank.started else _PLACES[rank.activity]
-    return where + (", holding the GIL" if rank.holds_gil else "")
+    return where + (", holding the GIL" if rank.holds_gil and not has_left(rank) else "")
+
+
+def fatal_signal(exit_code: int | None) -> signal.Signals | None:
+    """bash reports its child's death by a signal as 128 plus the signal's number."""
+    number = 0 if exit_code is None else -exit_code if exit_code < 0 else exit_code - 128
+    return signal.Signals(number) if 0 < number < 32 else None
 
 
 def name_ranks(numbers: Iterable[int]) -> str:

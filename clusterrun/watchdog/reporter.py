@@ -11,6 +11,7 @@ from clusterrun.probe.activity import Activity
 from clusterrun.runs.heartbeats import Heartbeat
 from clusterrun.runs.journal import Busy
 from clusterrun.runs.layout import AttemptDir
+from clusterrun.runs.narrative import LOADING_SECONDS
 from clusterrun.runs.progress import Progress, write_progress
 from clusterrun.runs.timing import total_milliseconds
 from clusterrun.watchdog.deadlines import Verdict
@@ -20,7 +21,6 @@ from clusterrun.watchdog.tenure import Tenure
 _WRITE_SECONDS = 1.0
 _RATE_WINDOW = 60  # writes
 _HISTORY_GROWTH = 1 / 200  # so a month's history has some two thousand points
-_UNSEEN_AFTER_SECONDS = 60
 _MOST_NOTES = 50
 
 
@@ -104,7 +104,7 @@ def _remarks(ranks: Sequence[Heartbeat], verdict: Verdict) -> Iterator[str]:
     for rank in ranks:
         yield from rank.notes
         never_seen = rank.activity is Activity.UNSEEN and not rank.pid
-        if never_seen and verdict.stalled_seconds > _UNSEEN_AFTER_SECONDS:
+        if never_seen and verdict.stalled_seconds > LOADING_SECONDS:
             yield "The probe can't see the program (it has not imported torch), so a hang in it goes unnoticed."
         if rank.activity is Activity.DATA and rank.loader_workers > rank.cpus > 0 and rank.data_ms > 10_000:
             yield (

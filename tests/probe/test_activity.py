@@ -21,6 +21,9 @@ STACKS = {  # innermost first
     "a collective between steps": ([ALL_REDUCE, MAIN], (Activity.COLLECTIVE, "all_reduce")),
     "a recompile": ([("torch/_dynamo/convert_frame.py", 1, "_compile"), FORWARD], (Activity.COMPILE, "")),
     "importing the compiler": ([("torch/_dynamo/convert_frame.py", 1, "<module>"), MAIN], (Activity.OTHER, "")),
+    "importing the collectives": ([ALL_REDUCE, (ALL_REDUCE[0], 1, "<module>"), MAIN], (Activity.OTHER, "")),
+    "importing DDP": ([("torch/nn/parallel/distributed.py", 1, "<module>"), MAIN], (Activity.OTHER, "")),
+    "importing the loader": ([(LOADER[0], 1, "<module>"), MAIN], (Activity.OTHER, "")),
 }
 
 
