@@ -37,7 +37,7 @@ HANGS = {
         [1],
     ),
     "a GPU off the bus": ([WAITING, WAITING | {"gpu_fault": "GPU 1 has fallen off the bus"}], "hardware", [1]),
-    "a link down": ([SYNCING, SYNCING | {"log": "NCCL WARN NET/IB : Got async event : port"}], "network", [1]),
+    "a link down": ([SYNCING, SYNCING | {"log": "NET/IB : Got async event : port error"}], "network", [1]),
     "no evidence: the fewest collectives": ([SYNCING | {"collectives": 7}, SYNCING | {"collectives": 6}], "hang", [1]),
     "nothing points at a rank": ([WAITING, WAITING], "hang", []),
     "an OOM in the log alone": ([WAITING, IDLE | {"log": "WARNING: out of memory, skipping"}], "out_of_memory", [1]),
