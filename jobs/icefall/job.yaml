@@ -2,8 +2,8 @@
 #   clusterrun submit job.yaml vars.data=/data/speech_commands resources.gpus_per_node=2
 name: icefall
 command: >-
-  python train.py --world-size "$CLUSTERRUN_WORLD_SIZE" --max-duration {batch_size} --exp-dir {run_dir}/exp
-  --data {data} --num-epochs {epochs} --num-workers {workers}
+  python train.py --world-size "$CLUSTERRUN_WORLD_SIZE" --gpus "$CLUSTERRUN_GPUS_PER_NODE"
+  --max-duration {batch_size} --exp-dir {run_dir}/exp --data {data} --num-epochs {epochs} --num-workers {workers}
 launch: self          # it spawns its own ranks; with RANK set, lhotse would give them all the same data
 vars:
   data: bundled       # or a folder: Google Speech Commands, or the Free Spoken Digit Dataset

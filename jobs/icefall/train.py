@@ -38,7 +38,7 @@ def make_loader(recordings: list[Recording], options: argparse.Namespace, **samp
 
 
 def run(rank: int, options: argparse.Namespace) -> None:
-    device = torch.device("cuda", rank) if torch.cuda.is_available() else torch.device("cpu")
+    device = torch.device("cuda", rank) if options.gpus else torch.device("cpu")
     if device.type == "cuda":
         torch.cuda.set_device(device)
     os.environ.setdefault("MASTER_ADDR", "localhost")
@@ -51,7 +51,7 @@ def run(rank: int, options: argparse.Namespace) -> None:
     model = Classifier(len(words)).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.003)
     if options.start_epoch > 1:
-        saved = torch.load(options.exp_dir / f"epoch-{options.start_epoch - 1}.pt", map_location=device)
+        saved = torch.load(options.exp_dir / f"epoch-{options.start_epoch - 1}.pt", "cpu", weights_only=True)
         model.load_state_dict(saved["model"])
         optimizer.load_state_dict(saved["optimizer"])
     parallel = DistributedDataParallel(model)
@@ -85,7 +85,7 @@ def main() -> None:
     parser.add_argument("--data", default="bundled", help="a folder of spoken words, or 'bundled'")
     parser.add_argument("--exp-dir", type=Path, default=Path("exp"))
     parser.add_argument("--max-duration", type=float, default=8, help="seconds of audio in each rank's batch")
-    for name, default in {"world-size": 1, "num-epochs": 10, "start-epoch": 1, "num-workers": 0}.items():
+    for name, default in {"world-size": 1, "gpus": 0, "num-epochs": 10, "start-epoch": 1, "num-workers": 0}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args()
     options.exp_dir.mkdir(parents=True, exist_ok=True)

@@ -7,8 +7,8 @@
 name: lightning
 command: >-
   python train.py --batch_size {batch_size} --accumulate_grad_batches {accumulation}
-  --nodes "${SLURM_JOB_NUM_NODES:-1}" --ranks "$CLUSTERRUN_WORLD_SIZE" --out {run_dir}/exp
-  --data {data} --epochs {epochs} --workers {workers}
+  --nodes "${SLURM_JOB_NUM_NODES:-1}" --ranks "$CLUSTERRUN_WORLD_SIZE" --gpus "$CLUSTERRUN_GPUS_PER_NODE"
+  --out {run_dir}/exp --data {data} --epochs {epochs} --workers {workers}
 vars:
   data: bundled       # or a folder: Google Speech Commands, or the Free Spoken Digit Dataset
   epochs: 10

@@ -41,6 +41,7 @@ def main() -> None:
     parser.add_argument("--data", default="bundled", help="a folder of spoken words, or 'bundled'")
     parser.add_argument("--out", default="exp")
     parser.add_argument("--ckpt_path", help="the checkpoint to resume from")
+    parser.add_argument("--gpus", type=int, default=0, help="on each node; 0 trains on the CPU")
     defaults = {"batch_size": 16, "accumulate_grad_batches": 1, "epochs": 10, "workers": 0, "nodes": 1, "ranks": 1}
     for name, default in defaults.items():
         parser.add_argument(f"--{name}", type=int, default=default)
@@ -50,6 +51,7 @@ def main() -> None:
     corpus = find_words(options.data)
     callbacks = [pl.callbacks.ModelCheckpoint(options.out)]
     trainer = pl.Trainer(
+        accelerator="gpu" if options.gpus else "cpu",
         num_nodes=options.nodes,
         devices=options.ranks // options.nodes,
         max_epochs=options.epochs,

@@ -9,6 +9,7 @@ command: >-
   --batch_size {batch_size} --grad_accumulation_factor {accumulation}
   --output_folder {run_dir}/exp --distributed_backend {backend} --noprogressbar
   --data_folder {data} --number_of_epochs {epochs} --num_workers {workers}
+  $([ "$CLUSTERRUN_GPUS_PER_NODE" = 0 ] && echo --device cpu)
 vars:
   data: bundled       # or a folder: Google Speech Commands, or the Free Spoken Digit Dataset
   epochs: 10
