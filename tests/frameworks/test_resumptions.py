@@ -12,7 +12,8 @@ def test_what_a_resumption_repeats_and_skips(tmp_path, monkeypatch):
     """One process for all cases: the imports are slow, and SpeechBrain's changes torch's loaders for good."""
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     script = Path(__file__).with_name("resumptions.py")
-    done = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
+    without_gc = "import gc, runpy, sys; gc.disable(); runpy.run_path(sys.argv[1], run_name='__main__'); gc.freeze()"
+    done = subprocess.run([sys.executable, "-c", without_gc, script], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     results = json.loads(done.stdout)
 

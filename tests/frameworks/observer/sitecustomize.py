@@ -3,6 +3,8 @@
 STAGED maps an attempt to [what, after which step], for the last rank.
 """
 
+import atexit
+import gc
 import hashlib
 import json
 import os
@@ -13,6 +15,9 @@ from pathlib import Path
 
 
 def observe():
+    # These programs mostly import and exit, and collecting garbage makes both slower.
+    gc.disable()
+    atexit.register(gc.freeze)
     import torch
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
