@@ -79,7 +79,7 @@ class Callback(pl.Callback):  # type: ignore[misc]
         loader = trainer.train_dataloader
         before, self._batches = self._batches, RecordedBatches.install(loader, self._liaison.settings.batch_size)
         if self._batches is not None and self._batches is not before:
-            for sampler in loader.sampler, getattr(self._batches, "sampler", None):
+            for sampler in loader.sampler, getattr(self._batches, "sampler", ()):
                 if hasattr(sampler, "set_epoch"):
                     sampler.set_epoch(trainer.current_epoch)
             iter(trainer.fit_loop._data_fetcher)

@@ -22,7 +22,7 @@ def oom_kills(process: Path = Path("/proc/self")) -> int:
 
 def _counter_files(process: Path) -> Iterator[Path]:
     """A site chooses where cgroups are mounted, and a container may have only its own branch there."""
-    ours = {}  # by controller; version 2 names none
+    ours: dict[str, Path] = {}  # by controller; version 2 names none
     for line in (process / "cgroup").read_text().splitlines():
         _, controllers, path = line.split(":", 2)
         ours |= dict.fromkeys(controllers.split(","), Path(path))
