@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from clusterrun.control import following
+from clusterrun.control.reconcile import current_statuses
 from clusterrun.runs import registry
 from clusterrun.runs.journal import Journal
 from clusterrun.runs.layout import RunDir
@@ -16,12 +18,10 @@ from clusterrun.runs.sightings import add_progress
 from clusterrun.runs.status import RunStatus
 from clusterrun.runs.sweeps import combinations
 from clusterrun.spec.errors import BadInput
-from clusterrun.watchdog import following
 from clusterrun.watchdog.notifying import tell_of_unattended_end
-from clusterrun.watchdog.reconcile import current_statuses
 
 if TYPE_CHECKING:
-    from clusterrun.watchdog.starting import Submission
+    from clusterrun.control.preparing import Submission
 
 AnyPath = str | os.PathLike[str]
 Run = AnyPath | RunStatus
@@ -50,27 +50,27 @@ def prepare(
 ) -> Submission:
     """Check a job and render its script, writing nothing. Raises BadInput."""
     # Imported here and below because pydantic and Jinja are slow to load, and `status` needs neither.
+    from clusterrun.control import preparing
     from clusterrun.spec.plan import load_plan
-    from clusterrun.watchdog import starting
 
     words = _words(overrides)
-    return starting.prepare(load_plan(Path(job_file), words, local=local), Path(run_dir) if run_dir else None, words)
+    return preparing.prepare(load_plan(Path(job_file), words, local=local), Path(run_dir) if run_dir else None, words)
 
 
 def prepare_sweep(
     job_file: AnyPath, axes: Axes, overrides: Overrides = (), *, local: bool = False, run_dir: AnyPath | None = None
 ) -> list[Submission]:
     """Checks every combination, so that a mistake in the last starts none."""
+    from clusterrun.control import preparing
     from clusterrun.spec.plan import load_plan
-    from clusterrun.watchdog import starting
 
     words = _words(overrides)
     plans = {variant: load_plan(Path(job_file), [*words, *variant], local=local) for variant in combinations(axes)}
-    return starting.prepare_sweep(plans, Path(run_dir) if run_dir else None, words)
+    return preparing.prepare_sweep(plans, Path(run_dir) if run_dir else None, words)
 
 
 def start(submission: Submission) -> RunStatus:
-    from clusterrun.watchdog import starting
+    from clusterrun.control import starting
 
     starting.start(submission)
     return Journal(submission.run).status()
@@ -134,7 +134,7 @@ def wait(run: Run, timeout: float | None = None) -> RunStatus:
 
 def cancel(run: Run) -> RunStatus:
     """End a run for good, after a checkpoint where the program can take one."""
-    from clusterrun.watchdog import cancelling
+    from clusterrun.control import cancelling
 
     return _filled_in(cancelling.cancel(_find(run)))
 
@@ -154,11 +154,11 @@ def cancel_all(runs: Sequence[Run]) -> list[RunStatus]:
 
 def resume(run: Run, overrides: Overrides = (), *, warn: Callable[[str], object] | None = None) -> RunStatus:
     """Start a run that failed or was cancelled again, from its checkpoints."""
-    from clusterrun.watchdog import starting
+    from clusterrun.control import resuming
 
     journal = Journal(_find(run))
     current_statuses([journal.run])  # records an end that the journal lacks
-    for warning in starting.start_again(journal, _words(overrides)):
+    for warning in resuming.resume(journal, _words(overrides)):
         if warn:
             warn(warning)
     return add_progress(journal.status())

@@ -220,6 +220,10 @@ class Job(Section):
         """The ranks that the program will have, whoever starts them."""
         return self.resources.nodes * self.resources.ranks_per_node
 
+    @property
+    def gpus(self) -> int:
+        return self.resources.nodes * self.resources.gpus_per_node
+
     @field_validator("vars")
     @classmethod
     def _vars_are_free(cls, variables: dict[str, Text]) -> dict[str, str]:

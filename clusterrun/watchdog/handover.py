@@ -10,9 +10,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from clusterrun.backends.commands import SlurmError, Unreachable
 from clusterrun.backends.inventory import try_script
 from clusterrun.backends.slurm_allocation import SlurmAllocation
+from clusterrun.backends.submission import queue_for, readmission, send
 from clusterrun.runs.files import read_json
 from clusterrun.runs.records import Cause, Route, State
-from clusterrun.watchdog.submission import queue_for, readmission, send
 from clusterrun.watchdog.tenure import Tenure
 
 _LONGEST_RETRY_SECONDS = 60

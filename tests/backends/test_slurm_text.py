@@ -11,11 +11,11 @@ from clusterrun.backends.sbatch import job_id_in, sbatch
 from clusterrun.backends.sbatch_input import exclusion, sbatch_environment, target_cluster
 from clusterrun.backends.slurm_allocation import SlurmAllocation, parse_facts
 from clusterrun.backends.slurm_queue import SlurmQueue
+from clusterrun.control.cancelling import cancel
+from clusterrun.control.reconcile import current_statuses
 from clusterrun.runs.journal import Journal
 from clusterrun.runs.layout import RunDir
 from clusterrun.runs.records import Batch
-from clusterrun.watchdog.cancelling import cancel
-from clusterrun.watchdog.reconcile import current_statuses
 
 
 class Commands:

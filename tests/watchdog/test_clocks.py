@@ -26,7 +26,7 @@ def reads_a_wall_clock(node):
 
 def test_no_code_that_decides_reads_a_wall_clock_or_a_files_time():
     root = Path(clusterrun.__file__).parent
-    packages = ("watchdog", "backends", "worker", "probe", "training")
+    packages = ("control", "watchdog", "backends", "worker", "probe", "training")
     files = [file for package in packages for file in (root / package).rglob("*.py")]
     readers = [file for file in files if any(map(reads_a_wall_clock, ast.walk(ast.parse(file.read_text()))))]
     assert {str(file.relative_to(root)) for file in readers} == set(EXCUSED)

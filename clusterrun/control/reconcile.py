@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from clusterrun.backends.base import Queue, QueuedJob
 from clusterrun.backends.commands import SlurmError
+from clusterrun.backends.submission import queue_for, unrecorded_job
 from clusterrun.runs.journal import Busy, Journal
 from clusterrun.runs.layout import RunDir
 from clusterrun.runs.records import Action, Cause, Decision, Diagnosis, State
@@ -15,7 +16,6 @@ from clusterrun.watchdog.closing import abandoned_outcome, last_ending
 from clusterrun.watchdog.endings import OWN_LINE, ending, logged_ending
 from clusterrun.watchdog.logs import read_log
 from clusterrun.watchdog.signatures import Signatures
-from clusterrun.watchdog.submission import queue_for, unrecorded_job
 
 # For a job whose log says nothing: most often, it never started.
 _ENDINGS_BY_STATE = {
@@ -32,12 +32,20 @@ def current_statuses(runs: Iterable[RunDir]) -> list[RunStatus]:
     """With at most one call to each cluster."""
     # Journals first: a queue that was read earlier would lack a job that has just been submitted.
     statuses = [Journal(run).status() for run in runs]
+    return [s if s.state.final else _reconcile(s, queue) for s, queue in with_queues(statuses)]
+
+
+def with_queues(statuses: Sequence[RunStatus]) -> list[tuple[RunStatus, Queue]]:
+    """The runs of one cluster share a queue, which asks once."""
     queues = {(status.local, status.cluster): queue_for(status) for status in statuses}
-    return [s if s.state.final else _reconcile(s, queues[s.local, s.cluster]) for s in statuses]
+    return [(status, queues[status.local, status.cluster]) for status in statuses]
 
 
 def _reconcile(status: RunStatus, queue: Queue) -> RunStatus:
     journal = Journal(RunDir(status.run_dir))
+    if not journal.run.is_own():  # its job is not among ours, which must not pass for its end
+        status.reason = "as last recorded; the run is another user's"
+        return status
     try:
         job = queue.job(status.job_id, journal.run) if status.job_id else None
         adopted = unrecorded_job(journal, status, queue) if status.submitting else None

@@ -6,15 +6,15 @@ import contextlib
 import time
 
 from clusterrun.backends.commands import SlurmError
+from clusterrun.backends.submission import queue_for
+from clusterrun.control.following import follow
+from clusterrun.control.reconcile import current_statuses, record_end
 from clusterrun.runs.journal import Journal
 from clusterrun.runs.layout import RunDir
 from clusterrun.runs.plans import read_plan
 from clusterrun.runs.records import Cause, State
 from clusterrun.runs.status import RunStatus
 from clusterrun.watchdog.endings import ending
-from clusterrun.watchdog.following import follow
-from clusterrun.watchdog.reconcile import current_statuses, record_end
-from clusterrun.watchdog.submission import queue_for
 
 _END_SECONDS = 120
 

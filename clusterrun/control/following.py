@@ -7,14 +7,12 @@ import time
 from collections.abc import Iterator, Sequence
 
 from clusterrun.backends.commands import SlurmError
-from clusterrun.backends.local_queue import LocalQueue
-from clusterrun.backends.slurm_queue import SlurmQueue
+from clusterrun.control.reconcile import current_statuses, with_queues
 from clusterrun.runs.journal import Journal
 from clusterrun.runs.layout import RunDir
 from clusterrun.runs.records import State
 from clusterrun.runs.status import RunStatus
 from clusterrun.watchdog.pulse import PERIOD_SECONDS, read_pulse
-from clusterrun.watchdog.reconcile import current_statuses
 
 _POLL_SECONDS = 0.2
 _SECONDS_PER_RUN = 0.02  # bounds the reads a second, however many runs there are
@@ -86,12 +84,8 @@ def _let_the_jobs_leave(trails: Sequence[_Trail]) -> None:
     """The journal's last entry comes a moment before the job's end, and a script that waited counts on both."""
     with contextlib.suppress(SlurmError):
         for pause in _EXIT_PAUSES:
-            slurm = SlurmQueue()
-            jobs = (
-                (LocalQueue() if trail.status.local else slurm).job(trail.status.job_id, trail.run)
-                for trail in trails
-                if trail.status.job_id
-            )
+            asked = with_queues([trail.status for trail in trails])
+            jobs = (queue.job(run.job_id, RunDir(run.run_dir)) for run, queue in asked if run.job_id)
             if all(job is None or job.over for job in jobs):
                 break
             time.sleep(pause)

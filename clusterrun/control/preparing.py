@@ -1,0 +1,82 @@
+"""From a plan to a run's id, directory and script. Nothing is written yet."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from clusterrun.backends.base import own_python
+from clusterrun.runs import registry
+from clusterrun.runs.layout import RunDir
+from clusterrun.spec.placeholders import fill_text
+from clusterrun.spec.plan import Plan
+from clusterrun.spec.script import render_local, render_sbatch
+
+RUNS_FOLDER = "clusterrun-runs"
+
+
+@dataclass(frozen=True)
+class Submission:
+    """What `--dry-run` prints, and what `start` sends."""
+
+    id: str
+    run: RunDir
+    plan: Plan
+    script: str
+    overrides: tuple[str, ...] = ()
+    sweep: str | None = None
+    variant: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+def prepare(plan: Plan, run_dir: Path | None, overrides: Sequence[str] = ()) -> Submission:
+    """Writes nothing."""
+    run_dir = run_dir and run_dir.expanduser().resolve()
+    run_id = registry.unused_id(plan.job.name, run_dir)
+    run_dir = run_dir or _runs_folder(plan) / run_id
+    script = render(plan, run_id, run_dir)
+    return Submission(run_id, RunDir(run_dir), plan, script, without_secrets(overrides), warnings=plan.warnings)
+
+
+def prepare_sweep(
+    plans: Mapping[tuple[str, ...], Plan], folder: Path | None, overrides: Sequence[str] = ()
+) -> list[Submission]:
+    """`plans` are by their variants. With a `folder`, the runs lie in its subfolders 01, 02 and so on."""
+    folder = folder and folder.expanduser().resolve()
+    sweep_id = registry.unused_id(next(iter(plans.values())).job.name, folder and folder / "01")
+    shared, shown = tuple(_shared_checkpoints(list(plans.values()))), without_secrets(overrides)
+    submissions = []
+    for number, (variant, plan) in enumerate(plans.items(), start=1):
+        run_id = registry.member_id(sweep_id, number)
+        run = RunDir(folder / f"{number:02}" if folder else _runs_folder(plan) / run_id)
+        script, warnings = render(plan, run_id, run.path), plan.warnings + shared
+        submissions.append(
+            Submission(run_id, run, plan, script, shown, sweep_id, variant, warnings)
+        )
+    return submissions
+
+
+def _shared_checkpoints(plans: Sequence[Plan]) -> Iterator[str]:
+    globs = [plan.job.workdir / fill_text(plan.job.resume.glob, plan.job.vars) for plan in plans if plan.job.resume]
+    outside = [glob for glob in globs if "{run_dir}" not in str(glob)]
+    if len(set(outside)) < len(outside):
+        yield (
+            "Runs of this sweep share resume.glob, so they would resume from one another's checkpoints. "
+            "Put {run_dir} in it, and in the program's output folder."
+        )
+
+
+def _runs_folder(plan: Plan) -> Path:
+    return (plan.site.runs_dir or plan.job.workdir / RUNS_FOLDER).resolve()
+
+
+def without_secrets(overrides: Sequence[str]) -> tuple[str, ...]:
+    return tuple(o if o.split("=")[0].split(".")[0] != "notify" else "notify=..." for o in overrides)
+
+
+def render(plan: Plan, run_id: str, run_dir: Path) -> str:
+    supervisor = [*own_python(), "-m", "clusterrun.watchdog", str(run_dir)]
+    if plan.local:
+        return render_local(plan, run_dir=run_dir, supervisor=supervisor)
+    return render_sbatch(plan, run_id=run_id, run_dir=run_dir, supervisor=supervisor)
