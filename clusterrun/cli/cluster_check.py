@@ -16,6 +16,7 @@ from clusterrun.spec.documents import Document, apply_overrides
 from clusterrun.spec.errors import BadInput
 from clusterrun.spec.job import Resources
 from clusterrun.spec.plan import make_plan
+from clusterrun.spec.sbatch_options import value_in_environment
 from clusterrun.spec.script import render_sbatch
 
 _TRIAL = "the trial job"
@@ -58,7 +59,7 @@ def _try_partition(
     for required in partition.require:
         key = ("resources" if required in Resources.model_fields else "sbatch", required)
         has_default = partition.sbatch.get(required) or getattr(partition.defaults, required, None)
-        if not (given.get(key) or resources.get(required) or has_default):
+        if not (given.get(key) or resources.get(required) or has_default or value_in_environment(required, os.environ)):
             return Finding("note", subject, f"not tried, as it requires {required}. Pass {'.'.join(key)}=VALUE.")
     try:
         trial = apply_overrides(Document(given.path, {"command": "true", "resources": resources}), overrides)

@@ -28,7 +28,11 @@ def advise(job: Job, partition: Partition, document: Document) -> list[str]:
 
 
 def _batch(job: Job) -> Iterator[tuple[str, str]]:
-    if job.batch.size and uses(job.command, job.env, "batch_size") and not uses(job.command, job.env, "accumulation"):
+    takes_size, takes_accumulation = (uses(job.command, job.env, name) for name in ("batch_size", "accumulation"))
+    if job.batch.size and takes_accumulation and not takes_size:
+        outcome = "unless it reads CLUSTERRUN_BATCH_SIZE, a shrink will save no memory and raise the effective batch"
+        yield "command", f"takes {{accumulation}} but no {{batch_size}}: {outcome}."
+    if job.batch.size and takes_size and not takes_accumulation:
         outcome = (
             "a shrink will change the effective batch"
             if job.batch.allow_effective_change

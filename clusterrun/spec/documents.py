@@ -38,8 +38,11 @@ class Document:
         """The file, and the key's line or the fact that an override set it."""
         if any(key[: len(other)] == other[: len(key)] for other in self.overridden) and self.get(key) is not None:
             return f"{self.path} (command line)"
-        known = next((key[:size] for size in range(len(key), 0, -1) if key[:size] in self.lines), None)
-        return f"{self.path}:{self.lines[known]}" if known else str(self.path)
+        return f"{self.path}:{line}" if (line := self.line(key)) else str(self.path)
+
+    def line(self, key: Key) -> int | None:
+        """The key's, or else that of the section that it would be in."""
+        return next((self.lines[key[:size]] for size in range(len(key), 0, -1) if key[:size] in self.lines), None)
 
     def describe(self, key: Key, problem: str, fallback: object = None) -> str:
         value = self.get(key)

@@ -24,6 +24,7 @@ _SETUP_REMARKS = {
     r"(^|[;&|\s])rm\s": "runs again in each new allocation: check that it can't remove checkpoints",
     r"^mkdir\s+(?!-\w*p|--parents)": "will fail, and end the job, once the folder exists: add -p",
     r"\b(MASTER_ADDR|MASTER_PORT|WORLD_SIZE)=": "does not reach the command: clusterrun sets that variable itself",
+    r"=.*\$\((srun\b.*hostname|\s*scontrol show hostnames)": "may be needless now, as clusterrun sets MASTER_ADDR",
     r"^alias\s": "has no effect on the command, which runs in another shell",
 }
 _SCRIPT_REMARKS = {
@@ -93,6 +94,8 @@ def _read_script(path: Path, notes: Notes) -> str:
     _check_interpreter(path, script, notes)
     if re.search(r"^command:\s", script, re.MULTILINE) and "#SBATCH" not in script:
         raise BadInput(f"{path}: is already a job file.\nRun it with `clusterrun submit {path}`.")
+    if not re.search(r"^\s*#(!|SBATCH)", script, re.MULTILINE):
+        notes.add(1, "there is neither a `#!` nor an #SBATCH line: is this the right file?")
     if problem := syntax_error(script):
         raise BadInput(f"{path}: bash can't parse it: {problem}.\nCorrect the script, then import it.")
     lines = script.split("\n")

@@ -77,6 +77,7 @@ def _render(
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(template)]
         where = f"{template}:{frames[-1].lineno}" if frames else template
         problem = f"there is no template {error}" if isinstance(error, jinja2.TemplateNotFound) else error
+        problem = re.sub(r"'clusterrun[\w.]*\.(\w+) object'", lambda found: found[1].lower(), str(problem))
         raise BadInput(f"{where}: {problem}\nCorrect the template, which the cluster file names.") from None
 
 

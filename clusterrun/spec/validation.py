@@ -48,6 +48,7 @@ def validate(model: type[M], document: Document, data: dict[str, Any] | None = N
     # A misspelt key is also a missing one.
     misspelt = {error["loc"][:-1] for error in errors if error["type"] == "extra_forbidden"}
     errors = [error for error in errors if error["type"] != "missing" or error["loc"][:-1] not in misspelt]
+    errors.sort(key=lambda error: document.line(_as_written(document, error["loc"])) or 0)
     problems = [_describe(model, document, error) for error in errors[:_MOST_PROBLEMS]]
     if len(errors) > _MOST_PROBLEMS:
         problems.append(f"There are {len(errors) - _MOST_PROBLEMS} more problems.")

@@ -98,6 +98,7 @@ def test_command(imported, script):
 
 
 NOTED = {
+    "ip=$(srun -N1 hostname -i)\npython a.py": "sets MASTER_ADDR",
     "#SBATCH --array=1-4": "line 2: `--array=1-4` is left out",
     "#SBATCH --signal=USR1@60": "times the limit itself",
     "#SBATCH -N 2-4": "becomes 2",

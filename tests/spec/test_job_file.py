@@ -293,6 +293,7 @@ def test_any_value_gives_a_plan_that_reads_back_or_a_refusal(desk, key, value):
 
 WARNINGS = {
     "command: x {batch_size}\nbatch: {size: 8}": "a shrink will change the effective batch",
+    "command: x {accumulation}\nbatch: {size: 8}": "raise the effective batch",
     "command: x $CLUSTERRUN_BATCH_SIZE\nbatch: {size: 8}": "no {accumulation}",
     "env: {B: '{batch_size}'}\nbatch: {size: 8, allow_effective_change: no}": "the run will stop",
     "command: PYTHONPATH=src python a.py": "overwrites PYTHONPATH",
@@ -337,3 +338,8 @@ def test_warning(desk, text):
 )
 def test_a_sound_job_gets_no_warning(desk, text):
     assert desk.plan(text).warnings == ()
+
+
+def test_problems_come_in_the_order_of_their_lines(desk):
+    refusal = desk.refusal(b"comand: x\nresources:\n  gpus: 2\n  time: soon\n")
+    assert [line.split(":")[1] for line in refusal.splitlines() if line.startswith("job.yaml")] == ["1", "3", "4"]

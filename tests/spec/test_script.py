@@ -84,6 +84,7 @@ def test_a_site_extends_the_template_by_block(desk):
 BROKEN_TEMPLATES = {
     "{% extends default_template %}\n{% block launch %}": "site.j2:2: Unexpected end of template",
     "{% extends default_template %}\n{% block launch %}{{ nodez }}{% endblock %}": "site.j2:2: 'nodez' is undefined",
+    "{{ job.resources.nodez }}": "site.j2:1: resources has no attribute 'nodez'",
     "{% extends 'bse.j2' %}": "there is no template bse.j2",
     "{% extends default_template %}{% block directives %}{% endblock %}": "lacks --chdir, --output, --open-mode",
     "{% extends default_template %}{% block shebang %}#!/bin/bash\nset -x\n{% endblock %}": "lacks --chdir",
