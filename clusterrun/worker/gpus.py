@@ -164,11 +164,9 @@ def faults(indices: Collection[int], gpus: Sequence[Gpu]) -> str:
     return "; ".join(dict.fromkeys(gpu.fault for gpu in gpus if gpu.fault and gpu.index in indices))
 
 
-def assigned(env: Mapping[str, str], gpus: Sequence[Gpu] | None = None) -> set[int]:
+def assigned(env: Mapping[str, str], gpus: Sequence[Gpu]) -> set[int]:
     """The GPU that a rank would take, for one that failed before NVML ever listed it. Empty where that is unsure."""
     names = [name.strip() for name in env.get("CUDA_VISIBLE_DEVICES", "").split(",") if name]
-    if gpus is None:
-        gpus = Nvml().at_start if names else []
     # CUDA puts the fastest first, and NVML goes by the bus. They agree where all GPUs are alike.
     same_order = env.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID" or len({gpu.total_bytes for gpu in gpus} - {0}) <= 1
     visible = []

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -38,11 +38,12 @@ class _Rank:
 
 
 class Observer:
-    def __init__(self, channel: Path, assigned_gpus: set[int]) -> None:
-        self._channel, self._assigned_gpus = channel, assigned_gpus
+    def __init__(self, channel: Path, program_env: Mapping[str, str]) -> None:
+        self._channel = channel
         self._probed: dict[str, Probed] = {}
         self._ranks: dict[int, _Rank] = {}
         self._nvml = gpus.Nvml()
+        self._assigned_gpus = gpus.assigned(program_env, self._nvml.at_start)
 
     def observe(self, task: Heartbeat, log_size: int) -> list[Heartbeat]:
         """One heartbeat for each rank of the task, each a copy of `task` with that rank's part filled in."""

@@ -15,7 +15,7 @@ import submitit
 from clusterrun.runs.heartbeats import Heartbeat
 from clusterrun.runs.layout import AttemptDir
 from clusterrun.runs.orders import Orders, read_launch
-from clusterrun.worker import cgroup, gpus, tree
+from clusterrun.worker import cgroup, tree
 from clusterrun.worker.environment import program_argv, program_environment
 from clusterrun.worker.node import Node
 from clusterrun.worker.observer import Observer
@@ -46,7 +46,7 @@ class _Task:
         self.scratch = scratch = Scratch(launch, number)
         self.node = Node(attempt, launch, number, scratch.path)
         env = program_environment(launch, number, os.environ, channel=scratch.channel, probe=scratch.probe_boot)
-        self.observer = Observer(scratch.channel, gpus.assigned(env))
+        self.observer = Observer(scratch.channel, env)
         self.program = Program(program_argv(launch, number), env, launch.workdir, attempt.log(number), scratch.channel)
 
     def take_over_signals(self) -> None:

@@ -97,7 +97,7 @@ def test_under_mig_another_jobs_instance_is_no_squatter(devices):
     devices.append(Device(MigMode=[1, 1], ComputeRunningProcesses=[theirs], instances=(error("NOT_FOUND"), instance)))
     nvml = gpus.Nvml()
     instance.ComputeRunningProcesses = [ours]
-    assert gpus.assigned({"CUDA_VISIBLE_DEVICES": "MIG-bb", "LOCAL_RANK": "0"}) == {1}
+    assert gpus.assigned({"CUDA_VISIBLE_DEVICES": "MIG-bb", "LOCAL_RANK": "0"}, nvml.at_start) == {1}
     assert gpus.memory_of(7, nvml.read()) == 30 * GIB
     assert gpus.squatters({0, 1}, nvml.at_start) == ""
 
