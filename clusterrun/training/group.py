@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections import deque
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from .checkpoints import CheckpointError
+from .messages import gather_texts
 from .settings import Settings
-
-T = TypeVar("T")
 
 # If gloo's own thread is the last to let go of a tensor, it needs the GIL to free it. A process group that is
 # destroyed at that moment holds the GIL and waits for the thread: a deadlock at exit. So we let go last.
@@ -70,20 +71,19 @@ class Group:
             options.update(store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined]
         dist.init_process_group("nccl" if self.device.type == "cuda" else "gloo", **options)
 
-    def decided_by_rank_0(self, decide: Callable[[], T]) -> T:
-        """If `decide` fails, all ranks fail with its error, so that every log has the cause."""
-        outcome: list[Any] = [None, None]
+    def decided_by_rank_0(self, decide: Callable[[], str]) -> str:
+        """If `decide` fails, all ranks fail with its words, so that every log has the cause."""
+        decision, failure = "", None
         if self.rank == 0:
             try:
-                outcome[0] = decide()
+                decision = decide()
             except Exception as error:
-                outcome[1] = error
-        failure = outcome[1]
-        dist.broadcast_object_list(outcome, src=0, device=self.device)
-        if outcome[1] is not None:
-            raise failure or outcome[1]
-        decision: T = outcome[0]
-        return decision
+                failure = error
+        words = json.dumps([decision, failure and f"{type(failure).__name__}: {failure}"]) if self.rank == 0 else ""
+        decision, reason = json.loads(gather_texts(words, self.device)[0])
+        if reason:
+            raise failure or CheckpointError(f"Rank 0 failed with {reason}")
+        return str(decision)
 
     def start_sum(self, tensor: torch.Tensor) -> Any:
         work = dist.all_reduce(tensor, async_op=True)

@@ -18,6 +18,7 @@ from torch.utils.data._utils import signal_handling
 
 from clusterrun.probe import program
 
+from .messages import default_device
 from .notes import tell
 from .settings import Settings
 
@@ -87,8 +88,7 @@ class Liaison:
         duty = self._own_duty(step)
         if world_size() == 1:
             return duty
-        on_cpu = "gloo" in dist.get_backend()
-        vote = torch.tensor(int(duty), device="cpu" if on_cpu else torch.accelerator.current_accelerator())
+        vote = torch.tensor(int(duty), device=default_device())
         dist.all_reduce(vote, dist.ReduceOp.MAX)
         return Duty(int(vote))
 

@@ -13,10 +13,10 @@ import operator
 from collections.abc import Iterator
 from typing import Any
 
-import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset
 
 from .liaison import rank, world_size
+from .messages import default_device, gather_texts
 
 Batch = list[Any]  # of the dataset's indices
 _MOST_SAMPLES = 20_000_000  # in an epoch, over all ranks: each of them holds the whole list during a save
@@ -67,13 +67,12 @@ class RecordedBatches:
 
     def dump(self, done: int, end: int | None = None) -> str:
         """A collective: what all ranks have left after `done` batches. Empty if the indices are no plain values."""
-        ranks: list[Any] = [self.epoch[done:end]] * world_size()
-        if len(ranks) > 1:
-            dist.all_gather_object(ranks, ranks[0])
         try:
-            return json.dumps({"size": self._size, "ranks": ranks}, default=operator.index, separators=(",", ":"))
+            own = json.dumps(self.epoch[done:end], default=operator.index, separators=(",", ":"))
         except TypeError:
-            return ""
+            own = ""
+        ranks = gather_texts(own, default_device()) if world_size() > 1 else [own]
+        return f'{{"size":{json.dumps(self._size)},"ranks":[{",".join(ranks)}]}}' if all(ranks) else ""
 
     def load(self, dumped: str) -> list[Batch]:
         """This rank's share, cut to today's batch size."""

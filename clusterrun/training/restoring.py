@@ -24,15 +24,15 @@ def open_checkpoints(folder: Path, keep: int, group: Group) -> tuple[Checkpoints
     store = Checkpoints(folder.expanduser().absolute(), keep, launch)
     found: Found | None = None
 
-    def choose() -> str | None:
+    def choose() -> str:
         nonlocal found
         found = store.open()
         for damage in found.skipped if found else ():
             tell(f"A damaged checkpoint was set aside, and an earlier one is used: {damage}.")
-        return found.path.name if found else None
+        return found.path.name if found else ""
 
     name = group.decided_by_rank_0(choose)
-    if name is None:
+    if not name:
         return store, None
     path = store.folder / name
     return store, Restoration(path, found.contents if found else checkpoints.load(path))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -115,3 +116,10 @@ def test_another_users_folder_does_not_become_a_run_directory(user):
     done = user.cli("submit", user.job_file(command="true"), "--local", "--run-dir=run", expect=2)
     assert "another user" in done.stderr
     assert not list((user.folder / "run").iterdir())
+
+
+def test_nothing_unpickles_what_it_reads_or_receives():
+    sources = [file for folder in ("clusterrun", "jobs") for file in (Path(__file__).parents[2] / folder).rglob("*.py")]
+    unsafe = re.compile(r"import (cloud)?pickle|pickle\.load|dist\.\w+_object|torch\.load\((?!.*weights_only=True)")
+    assert len(sources) > 100
+    assert [file.name for file in sources if unsafe.search(file.read_text())] == []
