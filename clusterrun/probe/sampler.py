@@ -10,11 +10,12 @@ import signal
 import sys
 import threading
 import time
+import traceback
 from types import FrameType
 from typing import Any
 
 from . import oom
-from .activity import AUTOGRAD_FILES, IN_STEP, MODULE_FILE, Activity, Frame, classify
+from .activity import AUTOGRAD_FILES, GRADIENT_SYNC, IN_STEP, MODULE_FILE, Activity, Frame, classify
 from .agent import Agent
 
 PERIOD_SECONDS = 0.1
@@ -66,6 +67,8 @@ class _Sampler:
         del frame
         agent.check_allocations()
         activity, call = classify(stack)
+        if call == GRADIENT_SYNC and self.still >= _STILL_AFTER and _any_thread_compiles():
+            activity, call = Activity.COMPILE, ""
         if agent.finalising and activity is Activity.OTHER:
             activity = Activity.EXITING
         elif activity is Activity.OTHER and slot.inside_step:
@@ -173,6 +176,16 @@ class _Sampler:
 
 def format_stack(stack: list[Frame]) -> str:
     return "\n".join(f"{file}:{line} in {function}" for file, line, function in stack[:_MOST_FRAMES])
+
+
+def _any_thread_compiles() -> bool:
+    """On a GPU the backward pass, and so its compilation, runs on autograd's thread while the program's waits."""
+    frames = _current_frames()
+    del frames[threading.get_ident()]  # or this frame would hold itself, and with it the others' tensors
+    stacks = (
+        [(f.f_code.co_filename, 0, f.f_code.co_name) for f, _ in traceback.walk_stack(top)] for top in frames.values()
+    )
+    return any(classify(stack)[0] is Activity.COMPILE for stack in stacks)
 
 
 def _met_for_the_first_time(frame: FrameType) -> bool:

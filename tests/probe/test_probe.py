@@ -77,6 +77,37 @@ def test_it_counts_steps_and_changes_no_result_even_under_torch_compile(tmp_path
     assert (slot.backwards, slot.steps, slot.batches, slot.saves, slot.loads, slot.ooms) == (12, 9, 3, 1, 1, 0)
 
 
+COMPILES_ON_AUTOGRADS_THREAD = """
+import sys, threading, time, torch
+slot = sys._clusterrun_agent_1.slot
+exec(compile('''
+def compile_fx():
+    samples = slot.samples
+    while slot.samples < samples + 6:
+        time.sleep(0.01)
+    print(slot.read("activity"), repr(slot.read("call")))
+''', "torch/_inductor/compile_fx.py", "exec"))
+
+class Nested(torch.autograd.Function):
+    forward = staticmethod(lambda context, x: x.clone())
+
+    @staticmethod
+    def backward(context, gradient):
+        if threading.get_ident() == threading.main_thread().ident:  # deep enough, autograd takes a thread, as on a GPU
+            with torch.enable_grad():
+                Nested.apply(torch.ones((), requires_grad=True)).backward()
+        else:
+            compile_fx()
+        return gradient
+
+Nested.apply(torch.ones((), requires_grad=True)).backward()
+"""
+
+
+def test_a_backward_pass_that_compiles_on_another_thread_is_not_waiting_for_its_peers(tmp_path):
+    assert run(COMPILES_ON_AUTOGRADS_THREAD, tmp_path)[0].stdout == "compile ''\n"
+
+
 def test_it_sees_a_swallowed_host_allocation_failure_that_a_wait_follows_at_once(tmp_path):
     code = """
 import contextlib, sys, threading, torch
