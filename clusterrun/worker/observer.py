@@ -65,8 +65,9 @@ class Observer:
             if heartbeat.progress != memory.progress:
                 memory.progress, memory.log_mark = heartbeat.progress, memory.log_size
             heartbeat.log_mark, memory.log_size = memory.log_mark, log_size
-            heartbeat.gpu_fault = gpus.faults(memory.gpus, devices)
-            heartbeat.gpu_squatters = gpus.squatters(memory.gpus or self._assigned_gpus, self._nvml.at_start)
+            own_gpus = memory.gpus or self._assigned_gpus
+            heartbeat.gpu_fault = gpus.faults(own_gpus, devices)
+            heartbeat.gpu_squatters = gpus.squatters(own_gpus, self._nvml.at_start)
             heartbeats.append(heartbeat)
         return heartbeats
 
