@@ -51,9 +51,7 @@ def prepare_sweep(
         run_id = registry.member_id(sweep_id, number)
         run = RunDir(folder / f"{number:02}" if folder else _runs_folder(plan) / run_id)
         script, warnings = render(plan, run_id, run.path), plan.warnings + shared
-        submissions.append(
-            Submission(run_id, run, plan, script, shown, sweep_id, variant, warnings)
-        )
+        submissions.append(Submission(run_id, run, plan, script, shown, sweep_id, variant, warnings))
     return submissions
 
 
