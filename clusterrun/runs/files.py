@@ -17,7 +17,7 @@ Record = TypeVar("Record")
 
 def write_json(path: Path, fields: Mapping[str, Any], *, durable: bool = False) -> None:
     aside = path.with_name(f".{path.name}.{os.getpid()}")
-    with open(aside, "w", encoding="ascii", opener=_private) as file:
+    with open(aside, "w", encoding="ascii", opener=private) as file:
         file.write(_encode(fields))
         if durable:
             file.flush()
@@ -31,7 +31,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def append_line(path: Path, fields: Mapping[str, Any], *, durable: bool = False) -> None:
-    with open(path, "a+b", opener=_private) as file:
+    with open(path, "a+b", opener=private) as file:
         size = file.seek(0, os.SEEK_END)
         torn = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
         file.write(b"\n" * torn + _encode(fields).encode() + b"\n")
@@ -69,5 +69,5 @@ def _checked(path: Path, fields: Any) -> dict[str, Any]:
     return fields
 
 
-def _private(path: str, flags: int) -> int:
+def private(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import fcntl
 import functools
 import os
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from clusterrun.runs.files import append_line, read_lines
+from clusterrun.runs.files import append_line, private, read_lines
 from clusterrun.runs.fold import fold
 from clusterrun.runs.layout import RunDir
 from clusterrun.runs.status import Event, RunStatus
@@ -66,11 +68,16 @@ class Journal:
         # Every change takes the lock. Another user's run holds their commands, and its job is not in our queue.
         if not self.run.is_own():
             raise BadInput(f"{self.run.path} belongs to another user, and only its owner can change a run.")
-        lock = FileLock(self.run.lock, mode=0o600)
+        if _has_flock(self.run.lock):
+            return FileLock(self.run.lock, mode=0o600)
+        return SoftFileLock(self.run.lock.with_suffix(".soft"), mode=0o600)
+
+
+def _has_flock(path: Path) -> bool:
+    """Some NFS, Lustre and Cray mounts have none, which older releases of filelock take for a lock that is held."""
+    with open(path, "a+b", opener=private) as file:
         try:
-            with lock.acquire(timeout=0):
-                return lock
-        except TimeoutError:
-            return lock
-        except (OSError, NotImplementedError):  # some NFS, Lustre and Cray mounts have no flock
-            return SoftFileLock(self.run.lock.with_suffix(".soft"), mode=0o600)
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+    return True

@@ -12,7 +12,7 @@ from clusterrun.runs.extras import install_command
 from clusterrun.spec.errors import BadInput
 
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
-_TYPES = {"completed": "success", "failed": "failure"}
+_TYPES = {"completed": "SUCCESS", "failed": "FAILURE"}
 
 
 def check_url(number: int, url: str) -> None:
@@ -40,7 +40,7 @@ def _send(url: str) -> bool:
             title=os.environ["CLUSTERRUN_TITLE"],
             body=os.environ["CLUSTERRUN_MESSAGE"],
             body_format=apprise.NotifyFormat.TEXT,
-            notify_type=apprise.NotifyType(_TYPES.get(os.environ["CLUSTERRUN_STATE"], "warning")),
+            notify_type=getattr(apprise.NotifyType, _TYPES.get(os.environ["CLUSTERRUN_STATE"], "WARNING")),
         )
     )
 

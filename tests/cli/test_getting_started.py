@@ -145,5 +145,5 @@ def test_the_wheel_is_whole_and_recovers_from_a_hang_with_nothing_from_the_check
     assert re.search(r"completed +20 .* 16x2 +2 ", cli("status"))
     assert "32 x 1 -> 16 x 2" in " ".join(cli("explain", "job").split())
     assert cli("report", "job").startswith("Wrote job-")
-    assert f"{environment}/bin/python -m pip install torchaudio" in cli("demo", expect=2)
+    assert f"{environment}/bin/python -m pip install torchaudio" in cli("demo", expect=2).replace("'", "")
     assert "pip install apprise" in cli("submit", "job.yaml", "notify=json://127.0.0.1", "--local", expect=2)

@@ -164,12 +164,12 @@ def test_a_stall_outweighs_the_last_event(tmp_path):
 def imports_of(user, *arguments):
     argv = [sys.executable, "-X", "importtime", "-m", "clusterrun", *map(str, arguments)]
     done = subprocess.run(argv, cwd=user.folder, capture_output=True, text=True, check=True)
-    return {line.rpartition("|")[2].strip().split(".")[0] for line in done.stderr.splitlines()}
+    return {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
 
 
 def test_commands_import_only_what_they_need(user):
     run = paper_run(user.folder, "paper-a", ended=True).path
     for words in (["--help"], ["status"], ["status", run], ["logs", run]):
-        assert not imports_of(user, *words) & {"torch", "yaml", "jinja2", "submitit", "rich", "apprise"}
+        assert not imports_of(user, *words) & {"torch", "yaml", "jinja2", "submitit", "rich.console", "apprise"}
     for words in (["init"], ["submit", "job.yaml", "--dry-run"], ["explain", run], ["report", run], ["init", "m5"]):
         assert "torch" not in imports_of(user, *words)

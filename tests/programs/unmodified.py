@@ -90,8 +90,8 @@ def fault_before_forward(fault):
     if fault == "device_oom_skips_batch":
         try:
             staged()
-            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
-        except torch.OutOfMemoryError:
+            raise torch.cuda.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+        except torch.cuda.OutOfMemoryError:
             return True
     if fault in ("stopped", "killed"):
         staged()
