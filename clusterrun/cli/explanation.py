@@ -108,7 +108,10 @@ def _evidence(attempt: Attempt, files: AttemptDir) -> Iterator[str]:
 def _right_now(run: RunStatus, attempt: Attempt, files: AttemptDir, progress: Progress) -> Iterator[str]:
     if probe_is_blind(run):
         return  # the headline says so
-    if run.unseen or progress.stalled_seconds < _STALLED_SECONDS:
+    if run.unseen:
+        yield _row("Now", "Starting up. The probe can't see a program until it imports torch or clusterrun.")
+        return
+    if progress.stalled_seconds < _STALLED_SECONDS:
         yield _row("Now", "Making progress." if progress.steps else "Starting up.")
         return
     ranks = Fleet(files, attempt.nodes, tasks_per_node=1).poll()

@@ -85,7 +85,7 @@ def _live_ranks(run: RunStatus) -> list[_Rank]:
         if rank.key in condemned and not rank.live and signalled:
             return "ended by clusterrun"
         if loading and rank.activity is Activity.UNSEEN and not rank.pid:
-            return "starting up"
+            return "starting up, not yet seen by the probe"
         return output.one_line(place(rank))
 
     return [_Rank(each.heartbeat, each.age_seconds, phase(each.heartbeat)) for each in seen]

@@ -26,7 +26,7 @@ def add_progress(run: RunStatus) -> RunStatus:
     run.progress = progress = read_progress(files)
     if progress and progress.unseen and run.open_attempt:
         run.unseen = True
-    elif progress and not progress.steps and run.state in (State.COMPLETED, State.CANCELLED):
+    elif progress and not any(map(run.steps_of, run.attempts)) and run.state in (State.COMPLETED, State.CANCELLED):
         ranks = last_heartbeats(files)
         run.unseen = bool(ranks) and not any(rank.pid for rank in ranks)
     else:

@@ -55,7 +55,7 @@ def test_every_view_says_that_the_probe_is_blind_but_not_while_torch_loads(tmp_p
     views = [run_table.table([status]), run_view.details(status), run_view.panel(status), explain(status)]
     for view in [*views, render_report(status), logs(run, capsys).err]:
         assert ("probe can't see the program" in flat(view)) == blind
-    assert next(rank_lines(status)).startswith(f"rank 0: {'unseen by the probe' if blind else 'starting up'},")
+    assert next(rank_lines(status)).startswith(f"rank 0: {'unseen by the probe' if blind else 'starting up'}")
     assert ("no step yet" in run_view.panel(status)) == (not steps)
 
 
@@ -148,22 +148,31 @@ def test_a_deleted_run_is_not_completed_and_ends_a_wait_without_a_traceback(tmp_
 
 
 def test_ctrl_c_does_not_wait_for_a_cancelled_runs_checkpoint(tmp_path, monkeypatch):
-    released, finished = threading.Event(), threading.Event()
+    released, finished, silent = threading.Event(), threading.Event(), threading.Event()
 
     def slow_cancel(_):
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-        released.wait(20)
-        finished.set()
+        for _ in range(200):  # a signal that comes just before a thread blocks doesn't wake it
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            if released.wait(0.1):
+                break
+        else:
+            finished.set()
+        silent.set()
+
+    def interrupt(*_):
+        signal.signal(signal.SIGINT, lambda *_: None)
+        raise KeyboardInterrupt
 
     monkeypatch.setattr(api, "cancel", slow_cancel)
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    before = signal.signal(signal.SIGINT, interrupt)
     try:
         with pytest.raises(KeyboardInterrupt):
             api.cancel_all([paper_run(tmp_path, "paper-a").path])
         assert not finished.is_set()
     finally:
-        signal.signal(signal.SIGINT, before)
         released.set()
+        silent.wait(20)
+        signal.signal(signal.SIGINT, before)
 
 
 def test_statuses_takes_a_name_whole(tmp_path):

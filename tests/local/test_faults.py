@@ -31,6 +31,7 @@ def check(run, fault):
     explanation = run.explain()
     assert story(status) == attempts, explanation
     assert status["attempts"][0]["hung"] == hung, explanation
+    assert not status["unseen"]  # though the last attempt never imports torch
     assert words in " ".join(explanation.split())
     if attempts[-1] == DONE:
         assert f"restarted with {4 if attempts[0][2] == 'shrink' else 8}" in run.log(attempt=2)
