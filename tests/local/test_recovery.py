@@ -63,6 +63,14 @@ def test_a_program_that_cannot_accumulate_changes_its_effective_batch_aloud(user
     assert "effective batch changed" in run.explain()
 
 
+@pytest.mark.parametrize("change", ["batch.accumulation=2", "resources.tasks_per_node=2"])
+def test_a_resume_that_changes_the_effective_batch_says_so(user, change):
+    run = user.submit(local=True, command="test {attempt} = 2", batch={"size": 8})
+    assert not run.finish("failed")["effective_batch_changed"]
+    assert "effective batch differs" in user.cli("resume", run.path, change).stderr
+    assert run.finish("completed")["effective_batch_changed"]
+
+
 def test_a_program_that_ignores_sigterm_and_leaves_grandchildren(user):
     command = program("beating", "--steps 6 --hang-at 3 --fits 4 --stubborn")
     run = user.submit(local=True, command=command, batch={"size": 8}, watchdog=QUICK)

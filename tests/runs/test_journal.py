@@ -5,6 +5,7 @@ import multiprocessing
 
 import pytest
 
+from clusterrun.runs.files import read_json, write_json
 from clusterrun.runs.heartbeats import Heartbeat, read_heartbeats, write_heartbeats
 from clusterrun.runs.journal import Busy, Journal
 from clusterrun.runs.layout import RunDir
@@ -44,6 +45,18 @@ def test_what_a_later_release_adds_is_passed_over_and_a_new_format_is_refused(jo
         file.write(json.dumps({"version": 2, "event": "created"}) + "\n")
     with pytest.raises(BadInput, match="newer clusterrun"):
         journal.status()
+
+
+def test_a_write_that_is_cut_short_leaves_the_file_as_it_was(tmp_path):
+    write_json(tmp_path / "plan.json", {"size": 8})
+    with pytest.raises(TypeError):
+        write_json(tmp_path / "plan.json", {"size": object()})
+    assert read_json(tmp_path / "plan.json") == {"version": 1, "size": 8}
+
+
+def test_every_line_of_the_journal_names_its_format(journal):
+    journal.append("cancel_requested")
+    assert [json.loads(line)["version"] for line in journal.run.journal.read_text().splitlines()] == [1, 1]
 
 
 def count_up(run):

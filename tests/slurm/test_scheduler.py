@@ -9,6 +9,7 @@ import time
 import psutil
 import pytest
 
+from clusterrun.runs.journal import Journal
 from tests.support.experiment import assert_same_experiment
 from tests.support.user import DONE, Run, program, story
 from tests.support.waiting import until
@@ -104,13 +105,19 @@ def test_a_node_set_down(make_slurm, user, position):
     assert status["batch_size"] == 8
 
 
-def test_a_lost_node_whose_processes_run_on_is_fenced_off(slurm, user):
+@pytest.mark.parametrize("frozen", [False, True], ids=["with their supervisor", "without it"])
+def test_a_lost_node_whose_processes_run_on_is_fenced_off(slurm, user, frozen):
     run = user.submit("resources.nodes=1", **STEADY)
     run.await_steps()
-    (node,) = run.journal().attempts[0].nodes
+    (node,), supervisor = run.journal().attempts[0].nodes, run.supervisor()
+    if frozen:
+        with Journal(run.dir).locked():  # so that it isn't frozen with the lock in its hands
+            supervisor.suspend()
     slurm.stop(f"slurmd{node[-1]}")
     slurm.run("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=test")
     run.await_steps(20, attempt=2)
+    if frozen:
+        supervisor.resume()
     assert [attempt["cause"] for attempt in finish(slurm, run)["attempts"]] == ["node_failure", None]
 
 
@@ -168,11 +175,29 @@ def test_cancelling_is_final(slurm, user, when, how):
 
 @pytest.mark.parametrize("via", ["auto", "requeue", "resubmit"])
 def test_scancel_in_the_middle_of_a_recovery(slurm, user, via):
-    run = user.submit(**HANGS | {"command": HANGS["command"] + " --stubborn"}, recovery={"via": via})
-    until(lambda: run.journal().attempts and run.journal().attempts[0].diagnosis)
-    slurm.run("scancel", f"--name={run.journal().id}")
+    command = f"until [ -e go ]; do sleep 0.1; done; {HANGS['command']}"
+    run = user.submit(**HANGS | {"command": command}, recovery={"via": via})
+    until(run.ranks)
+    with Journal(run.dir).locked():  # holds the supervisor up between its verdict and its remedy
+        (user.folder / "go").touch()
+        until(run.dir.attempt(1).snapshot.exists)
+        slurm.run("scancel", "1")
+        until(lambda: "CANCELLED" in run.dir.job_log("1").read_text())
     until(lambda: not slurm.queue())
-    finish(slurm, run, "cancelled")
+    assert len(finish(slurm, run, "cancelled")["attempts"]) == 1
+    assert (slurm.all_jobs(), slurm.job(1, "RestartCnt")) == (["1"], "0")
+
+
+def test_a_requeue_does_not_revive_a_job_whose_cancellation_went_unrecorded(slurm, user):
+    run = user.submit(**STEADY)
+    run.await_steps()
+    with Journal(run.dir).locked():  # SIGKILL comes before the supervisor can journal anything
+        slurm.run("scancel", "1")
+        until(lambda: not slurm.queue())
+    slurm.run("scontrol", "requeue", "1")
+    (user.folder / "finish").touch()
+    until(lambda: run.journal().state.final)
+    assert story(finish(slurm, run, "cancelled")) == [("cancelled", [], "stop")]
 
 
 def test_scancel_while_requeued_and_long_forgotten_with_no_accounting(make_slurm, user):

@@ -107,3 +107,14 @@ def test_a_site_caps_what_a_program_declares():
 def test_a_silent_node_gets_longer_than_any_cache_and_silence_everywhere_means_unknown():
     assert 960 <= verdict_after(WAITING, WAITING, silent=[1]) <= 980
     assert verdict_after(WAITING, WAITING, silent=[0, 1]) == math.inf
+
+
+def test_while_any_heartbeat_is_unreadable_there_is_no_verdict_and_the_roll_call_starts_again():
+    deadlines = Deadlines(DEFAULTS, 1, 0)
+    stuck = Heartbeat(0, 0, started=True, **FORWARD)
+    deadlines.observe(0, [stuck])
+    answer = replace(stuck, roll_call=deadlines.observe(100, [stuck]).roll_call)
+    assert not deadlines.observe(101, [answer], readable=False).hung
+    again = deadlines.observe(102, [answer])
+    assert not again.hung
+    assert deadlines.observe(103, [replace(stuck, roll_call=again.roll_call)]).hung

@@ -39,6 +39,7 @@ HANGS = {
     "a GPU off the bus": ([WAITING, WAITING | {"gpu_fault": "GPU 1 has fallen off the bus"}], "hardware", [1]),
     "a link down": ([SYNCING, SYNCING | {"log": "NET/IB : Got async event : port error"}], "network", [1]),
     "no evidence: the fewest collectives": ([SYNCING | {"collectives": 7}, SYNCING | {"collectives": 6}], "hang", [1]),
+    "no evidence: the one that waits for nobody": ([WAITING, IDLE], "hang", [1]),
     "nothing points at a rank": ([WAITING, WAITING], "hang", []),
     "an OOM in the log alone": ([WAITING, IDLE | {"log": "WARNING: out of memory, skipping"}], "out_of_memory", [1]),
     "an old one, at the epoch's end": ([WAITING, BARRIER | {"earlier": "OOM, skipping batch"}], "out_of_memory", [1]),
@@ -63,6 +64,7 @@ def test_a_hang(rule):
     states, cause, culprits = HANGS[rule]
     diagnosis = diagnose_hang(scene(states), "no step for 60s")
     assert (diagnosis.cause, list(diagnosis.culprit_ranks), diagnosis.hung) == (cause, culprits, True)
+    assert not (diagnosis.confirmed and cause == "hang")  # a shrink on no evidence is marked as a guess
 
 
 def test_a_silent_node_is_suspected():
