@@ -8,12 +8,15 @@ from tests.support.cluster import Cluster, require_slurm
 from tests.support.experiment import undisturbed  # noqa: F401 (a fixture)
 from tests.support.user import User
 
+# Without bytecode, each of a test's processes would compile clusterrun anew.
+_NOT_INHERITED = ("CLUSTERRUN_", "SLURM_", "SBATCH_", "PYTHONDONTWRITEBYTECODE")
+
 
 @pytest.fixture(autouse=True)
 def own_home(tmp_path_factory, monkeypatch):
     """No test sees the developer's runs, cluster file or cluster."""
     home = tmp_path_factory.mktemp("home")
-    for name in [name for name in os.environ if name.startswith(("CLUSTERRUN_", "SLURM_", "SBATCH_"))]:
+    for name in [name for name in os.environ if name.startswith(_NOT_INHERITED)]:
         monkeypatch.delenv(name)
     (home / "cluster.yaml").write_text("partitions: {}\n")
     (home / "slurm.conf").touch()

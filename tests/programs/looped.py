@@ -13,6 +13,7 @@ import time
 from pathlib import Path
 
 import psutil
+import quickly  # noqa: F401
 import torch
 from torch import nn
 

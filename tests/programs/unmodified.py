@@ -20,6 +20,7 @@ import signal
 import threading
 import time
 
+import quickly  # noqa: F401
 import torch
 import torch.distributed as dist
 from torch import nn
