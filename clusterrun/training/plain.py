@@ -26,8 +26,9 @@ def plain_copy(value: Any, name: str, tensor: Callable[[torch.Tensor], torch.Ten
             _check_loadable(value.detach(), name)
         return tensor(value)
     if isinstance(value, dict):
-        copied = copy.copy(value) if kind in (OrderedDict, Counter) else {}  # a module's has attributes
-        copied.clear()
+        copied: dict[Any, Any] = {}
+        if kind in (OrderedDict, Counter):
+            vars(copied := kind()).update(vars(value))  # a module's has attributes
         for key, item in value.items():
             plain_key = key if type(key) in _ATOMS else plain_copy(key, name, tensor)
             copied[plain_key] = item if type(item) in _ATOMS else plain_copy(item, name, tensor)
