@@ -9,14 +9,19 @@ from pathlib import Path
 from benchmarks.results import Figure
 from benchmarks.workspace import complete, program, submit
 
-DEPTHS = (2, 50)
+DEPTHS = (2, 50, 200)
+FIGURES = {
+    "step_us": ("The probe, each step", "us", 50),
+    "hooks_us": ("Its hooks alone", "us", None),
+    "calls": ("Its calls in a step", "", None),
+    "sampler_percent": ("Its sampling thread", "% of a core", None),
+}
 
 
 def measure(folder: Path, repeats: int) -> Iterator[Figure]:
     # NumPy's idle threads would pass for the sampler.
     complete(submit(folder, program("probed", 3 * repeats, *DEPTHS), ranks=1, env={"OPENBLAS_NUM_THREADS": 1}))
     found = json.loads((folder / "probe.json").read_text())
-    for layers, each in found.items():
-        yield Figure("The probe, each step", f"{layers} layers", [one["step_us"] for one in each], "us", at_most=50)
-    for layers, each in found.items():
-        yield Figure("Its sampling thread", f"{layers} layers", [one["sampler_percent"] for one in each], "% of a core")
+    for name, (what, unit, target) in FIGURES.items():
+        for layers, each in found.items():
+            yield Figure(what, f"{layers} layers", [one[name] for one in each], unit, target)

@@ -45,6 +45,16 @@ def timed(step: Callable[[], None], hooked: bool) -> float:
     return time.thread_time() - began
 
 
+def calls_into_the_probe(step: Callable[[], None]) -> int:
+    """In one step, on the training thread. Unlike a time, a count has no noise."""
+    files = []
+    timed(step, hooked=True)
+    sys.setprofile(lambda frame, event, _: event == "call" and files.append(frame.f_code.co_filename))
+    step()
+    sys.setprofile(None)
+    return sum("/probe/" in file for file in files)
+
+
 def repeat(step: Callable[[], None]) -> dict[str, float]:
     began, others_before = time.monotonic(), time.process_time() - time.thread_time()
     differences = []
@@ -55,6 +65,8 @@ def repeat(step: Callable[[], None]) -> dict[str, float]:
     sampler_seconds = time.process_time() - time.thread_time() - others_before  # the only other thread
     return {
         "step_us": (median(differences) + sampler_seconds / (4 * len(differences))) * 1e6,
+        "hooks_us": median(differences) * 1e6,
+        "calls": calls_into_the_probe(step),
         "sampler_percent": 100 * sampler_seconds / (time.monotonic() - began),
     }
 

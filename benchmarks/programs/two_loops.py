@@ -20,7 +20,7 @@ from clusterrun.jobs.words import find_words
 from clusterrun.training import Loop
 
 STEPS_A_TURN = 5
-TURNS_A_REPEAT = 20
+TURNS_A_REPEAT = 40
 
 corpus = find_words("bundled")
 clips = Clips(corpus.train, corpus.words, training=True)
