@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from .order import PlannedStep
 from .replicas import Replicas
+from .sharded import sharded_model_of
 from .state import TrackedState
 
 
@@ -17,6 +18,8 @@ def check_tracking(state: TrackedState, replicas: Replicas) -> list[str]:
     if only_known and any(tracked.isdisjoint(map(id, model.parameters())) for model in replicas.models):
         raise RuntimeError("A model from loop.ddp was not passed to loop.track, so a resume would lose it.")
     if state.sharded_names:
+        for optimizer in state.optimizers:
+            sharded_model_of(optimizer, state.modules)  # raises now what it would at the first save
         return [
             f"The state of {', '.join(state.sharded_names)} is sharded, so one rank can't rescue it: "
             "a hang or a crash goes back to the last periodic checkpoint."

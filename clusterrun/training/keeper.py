@@ -61,15 +61,21 @@ class Keeper:
         """At a step boundary that all ranks have agreed on."""
         if not self.has_unsaved_steps:
             return
+        gathered = self._gather() if self._state.sharded_names else None
         with self._lock:
-            if self._state.sharded_names:
-                with program.phase("gathering a checkpoint"):
-                    gathered = self._state.snapshot()
-                self._readout.mark()
-                if writes:
-                    self._write(gathered)
-            elif writes and self._snapshot is not None:
-                self._write(self._snapshot)
+            if writes and (snapshot := gathered or self._snapshot):
+                self._write(snapshot)
+        if gathered:  # a gather is a collective, so all ranks must agree that this step needs no other
+            self.saved_elsewhere()
+
+    def _gather(self) -> Snapshot:
+        """Without the lock: on a rank whose shard has no state, torch steps the optimizer, to no effect."""
+        changing = self.changing
+        with program.phase("gathering a checkpoint"):
+            gathered = self._state.snapshot()
+        self._readout.mark()
+        self.changing = changing
+        return gathered
 
     def saved_elsewhere(self) -> None:
         self._saved_step = self.step

@@ -8,10 +8,16 @@ import torch.distributed as dist
 
 def default_device() -> torch.device:
     """One that the default process group can send from."""
-    if "gloo" in dist.get_backend():
+    kinds = [pair.partition(":")[0] for pair in dist.get_backend_config().split(",")]  # as in "cpu:gloo,cuda:nccl"
+    if "cpu" in kinds or (kinds[0] == "cuda" and not torch.cuda.is_available()):
         return torch.device("cpu")
-    # torch.accelerator is new in 2.6.
-    return (hasattr(torch, "accelerator") and torch.accelerator.current_accelerator()) or torch.device("cuda")
+    return torch.device(kinds[0])
+
+
+def on_any_rank(holds: bool) -> bool:
+    vote = torch.tensor(int(holds), device=default_device())
+    dist.all_reduce(vote, dist.ReduceOp.MAX)
+    return bool(vote)
 
 
 def gather_texts(own: str, device: torch.device) -> list[str]:

@@ -8,6 +8,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
+from .messages import on_any_rank
+
 
 def is_sharded(item: object) -> bool:
     if isinstance(item, nn.Module):
@@ -26,13 +28,15 @@ def gather(item: object, modules: list[nn.Module]) -> Any:
         zero: Any = item
         zero.consolidate_state_dict(to=0)
         return zero.state_dict() if dist.get_rank() == 0 else {}
-    model = _sharded_model_of(item, modules)
+    model = sharded_model_of(item, modules)
     # Given an optimizer without state, such as plain SGD, torch would step it to make some.
-    if model is None or (isinstance(item, Optimizer) and not item.state):
+    if model is None or (isinstance(item, Optimizer) and not on_any_rank(bool(item.state))):
         return None
     from torch.distributed.checkpoint import state_dict as whole  # slow to import, and seldom needed
 
-    options = whole.StateDictOptions(full_state_dict=True, cpu_offload=True)
+    # Offloading from the CPU copies nothing, so the older wrapper would overwrite Adam's first moment with its second.
+    on_cpu = any(str(getattr(layer, "compute_device", "")) == "cpu" for layer in model.modules())
+    options = whole.StateDictOptions(full_state_dict=True, cpu_offload=not on_cpu)
     if isinstance(item, Optimizer):
         return whole.get_optimizer_state_dict(model, item, options=options)
     return whole.get_model_state_dict(model, options=options)
@@ -40,7 +44,7 @@ def gather(item: object, modules: list[nn.Module]) -> Any:
 
 def restore(item: object, state: Any, modules: list[nn.Module]) -> bool:
     """False if `item` can load its whole state by itself."""
-    model = _sharded_model_of(item, modules)
+    model = sharded_model_of(item, modules)
     if model is None or (isinstance(item, Optimizer) and not state["state"]):
         return False
     from torch.distributed.checkpoint import state_dict as whole
@@ -62,14 +66,22 @@ def restore(item: object, state: Any, modules: list[nn.Module]) -> bool:
     return True
 
 
-def _sharded_model_of(item: object, modules: list[nn.Module]) -> nn.Module | None:
+def sharded_model_of(item: object, modules: list[nn.Module]) -> nn.Module | None:
     if isinstance(item, nn.Module):
         return _resharded(item) if is_sharded(item) else None
     if isinstance(item, Optimizer):
         stepped = {id(parameter) for group in item.param_groups for parameter in group["params"]}
-        for module in map(_resharded, filter(is_sharded, modules)):
-            if not stepped.isdisjoint(map(id, module.parameters())):
+        shares = {
+            module: stepped & set(map(id, _resharded(module).parameters())) for module in filter(is_sharded, modules)
+        }
+        for module, share in shares.items():
+            if share == stepped:
                 return module
+        if any(shares.values()):
+            raise ValueError(
+                "An optimizer has parameters of a sharded module and of another, so its state can't be gathered. "
+                "Pass loop.track one module that holds them all, such as an nn.ModuleList."
+            )
     return None
 
 

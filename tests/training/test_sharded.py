@@ -110,6 +110,43 @@ def test_a_resumed_run_equals_an_undisturbed_one(tmp_path, case):
     torch.testing.assert_close(ours["optimizer"]["state"], expected["optimizer"]["state"], rtol=0, atol=0)
 
 
+def test_the_older_wrapper_with_a_rank_whose_shard_is_all_frozen(tmp_path):
+    def train(folder, steps):
+        with Loop(8, checkpoint_dir=tmp_path / folder, checkpoint_every=1) as loop:
+            torch.manual_seed(0)
+            layers = torch.nn.Sequential(torch.nn.Linear(32, 32).requires_grad_(False), torch.nn.Linear(32, 2))
+            model = fsdp.FullyShardedDataParallel(layers, use_orig_params=True, device_id=torch.device("cpu"))
+            optimizer = torch.optim.AdamW(parameter for parameter in model.parameters() if parameter.requires_grad)
+            loop.track(model=model, optimizer=optimizer)
+            for step in loop.steps(torch.randn(64, 32), max_steps=steps):
+                for x in step:
+                    step.backward(model(x).square().mean())
+                optimizer.step()
+                optimizer.zero_grad()
+
+    def main():
+        dist.init_process_group("gloo")
+        for folder, steps in ("undisturbed", 4), ("resumed", 2), ("resumed", 4):
+            train(folder, steps)
+
+    run(main, 2, tmp_path)
+    ours, expected = (torch.load(tmp_path / name / "step-000000004.pt")["state"] for name in ("resumed", "undisturbed"))
+    torch.testing.assert_close(ours["model"], expected["model"], rtol=0, atol=0)
+    torch.testing.assert_close(ours["optimizer"]["state"], expected["optimizer"]["state"], rtol=0, atol=0)
+
+
+@pytest.mark.skipif(not hasattr(fsdp, "fully_shard"), reason="this torch has no fully_shard")
+def test_an_optimizer_across_a_sharded_module_and_another_is_refused_before_the_first_step(tmp_path):
+    def main():
+        with Loop(8, checkpoint_dir=tmp_path / "checkpoints") as loop:
+            body, head = fully_sharded(loop)[0], torch.nn.Linear(2, 2)
+            loop.track(body=body, head=head, optimizer=torch.optim.AdamW([*body.parameters(), *head.parameters()]))
+            with pytest.raises(ValueError, match="one module that holds them all"):
+                next(loop.steps(Noisy(), last="fill"))
+
+    run(main, 2, tmp_path)
+
+
 class Tagged(torch.Tensor):
     pass
 
