@@ -12,7 +12,6 @@ from typing import Any
 
 _SPINNING_PERCENT = 90
 _SQUATTED_SHARE = 0.1
-_SQUATTED_SHARE_UNLISTED = 0.5  # the driver and a desktop hold some memory too
 _FIRST_ANSWER_SECONDS = 10.0  # a driver that is not kept loaded starts each GPU first
 _ANSWER_SECONDS = 0.25
 _STUCK_AFTER_SECONDS = 60.0
@@ -25,7 +24,6 @@ class Gpu:
     utilisation: int = 0
     bytes_by_pid: tuple[tuple[int, int], ...] = ()
     fault: str = ""
-    used_bytes: int = 0
     uuid: str = ""
 
 
@@ -131,7 +129,6 @@ class _Driver:
         return replace(
             gpu,
             total_bytes=memory.total,
-            used_bytes=memory.used,
             utilisation=rates.gpu if rates else 0,
             bytes_by_pid=tuple((user.pid, user.usedGpuMemory or 0) for user in users),
             fault=f"GPU {gpu.index} has new uncorrectable ECC errors" if new_errors else "",
@@ -181,7 +178,7 @@ def assigned(env: Mapping[str, str], gpus: Sequence[Gpu]) -> set[int]:
 
 
 def squatters(indices: Collection[int], at_start: Sequence[Gpu]) -> str:
-    """Who held a good part of the given GPUs before the program began."""
+    """Who held a good part of the given GPUs before the program began. Memory that no process owns may be a cache."""
     found = []
     for gpu in at_start:
         if gpu.index not in indices:
@@ -190,6 +187,4 @@ def squatters(indices: Collection[int], at_start: Sequence[Gpu]) -> str:
         if held > _SQUATTED_SHARE * gpu.total_bytes:
             pids = ", ".join(str(pid) for pid, _ in gpu.bytes_by_pid)
             found.append(f"other processes ({pids}) held {held / 2**30:.1f} GiB of GPU {gpu.index} at the start")
-        elif gpu.used_bytes > _SQUATTED_SHARE_UNLISTED * gpu.total_bytes:  # in another pid namespace, or leaked
-            found.append(f"{gpu.used_bytes / 2**30:.1f} GiB of GPU {gpu.index} were in use at the start")
     return "; ".join(found)

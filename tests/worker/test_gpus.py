@@ -18,7 +18,7 @@ class Device:
     """An answer that is one of NVML's errors is raised, and one that is an event is waited for."""
 
     UUID: object = "GPU-aa"
-    MemoryInfo: object = field(default_factory=lambda: SimpleNamespace(total=80 * GIB, used=GIB))
+    MemoryInfo: object = field(default_factory=lambda: SimpleNamespace(total=80 * GIB))
     ComputeRunningProcesses: object = ()
     UtilizationRates: object = field(default_factory=lambda: SimpleNamespace(gpu=100))
     TotalEccErrors: object = 3
@@ -110,11 +110,6 @@ def test_only_our_own_gpus_are_evidence():
     assert (gpus.faults({0}, [ours, shared]), gpus.faults({1}, [ours, shared])) == ("", "GPU 1 is broken")
     assert gpus.squatters({0}, [ours, shared]) == ""
     assert "61.0 GiB of GPU 1" in gpus.squatters({1}, [ours, shared])
-
-
-def test_memory_that_no_listed_process_holds_counts_if_it_is_much():
-    assert gpus.squatters({0}, [Gpu(0, 8 * GIB, used_bytes=2 * GIB)]) == ""
-    assert "70.0 GiB of GPU 0" in gpus.squatters({0}, [Gpu(0, 80 * GIB, used_bytes=70 * GIB)])
 
 
 ASSIGNED = {  # CUDA_VISIBLE_DEVICES, LOCAL_RANK, and NVML's indices
