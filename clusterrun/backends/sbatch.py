@@ -22,7 +22,8 @@ from clusterrun.runs.layout import RunDir
 _WITH_ENVIRONMENT = (
     "import json, os, sys; os.dup2(1, 2); os.execvpe(sys.argv[2], sys.argv[2:], json.load(open(sys.argv[1])))"
 )
-_ACCEPTED = re.compile(r"^Submitted batch job (\d+)|^(\d+)(?:;\S+)?$", re.MULTILINE)
+_ACCEPTED = re.compile(r"^Submitted batch job (\d+)", re.MULTILINE)
+_PARSABLE = re.compile(r"^(\d+)(?:;\S+)?$", re.MULTILINE)
 
 
 def sbatch(run: RunDir, env: Mapping[str, str], *, after: str | None, exclude: Sequence[str]) -> str:
@@ -45,10 +46,10 @@ def sbatch(run: RunDir, env: Mapping[str, str], *, after: str | None, exclude: S
 
 def job_id_in(output: str) -> str:
     """A site's plugins may print remarks, or turn on --parsable. submitit takes the first "job 123" anywhere."""
-    replies = _ACCEPTED.findall(output)
+    replies = _ACCEPTED.findall(output) or _PARSABLE.findall(output)
     if not replies:
         raise Unreachable(f"sbatch named no job: {output}")
-    return "".join(replies[-1])
+    return str(replies[-1])
 
 
 class _Executor(submitit.SlurmExecutor):

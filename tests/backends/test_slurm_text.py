@@ -114,6 +114,7 @@ def test_trouble_that_passes_is_no_refusal(words, passes):
         "123",
         "123;far",
         "sbatch: job 99 of yours is still waiting\nSubmitted batch job 123",
+        "Submitted batch job 123\nHours left:\n5000",
     ],
 )
 def test_the_job_id(output):
