@@ -188,16 +188,17 @@ def test_scancel_in_the_middle_of_a_recovery(slurm, user, via):
     assert (slurm.all_jobs(), slurm.job(1, "RestartCnt")) == (["1"], "0")
 
 
-def test_a_requeue_does_not_revive_a_job_whose_cancellation_went_unrecorded(slurm, user):
-    run = user.submit(**STEADY)
-    run.await_steps()
+@pytest.mark.parametrize("training", [True, False], ids=["while it trains", "while it stages"])
+def test_a_requeue_does_not_revive_a_job_whose_cancellation_went_unrecorded(slurm, user, training):
+    run = user.submit(**STEADY, stage=[] if training else ["touch staging; until [ -e finish ]; do sleep 0.1; done"])
+    run.await_steps() if training else until((user.folder / "staging").exists)
     with Journal(run.dir).locked():  # SIGKILL comes before the supervisor can journal anything
         slurm.run("scancel", "1")
         until(lambda: not slurm.queue())
     slurm.run("scontrol", "requeue", "1")
     (user.folder / "finish").touch()
     until(lambda: run.journal().state.final)
-    assert story(finish(slurm, run, "cancelled")) == [("cancelled", [], "stop")]
+    assert story(finish(slurm, run, "cancelled")) == [("cancelled", [], "stop")] * training
 
 
 def test_scancel_while_requeued_and_long_forgotten_with_no_accounting(make_slurm, user):
