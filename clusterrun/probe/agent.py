@@ -9,7 +9,7 @@ import os
 import signal
 import sys
 import threading
-from typing import Callable
+from typing import Any, Callable
 
 from . import slot as slots
 
@@ -85,6 +85,13 @@ class Agent:
         if line not in notes:
             self.slot.write("notes", f"{notes}{line}\n")
 
+    def find_rank(self) -> None:
+        slot = self.slot
+        group = None if slot.world_size else default_group()
+        if group is not None:
+            with contextlib.suppress(RuntimeError, AttributeError):
+                slot.rank, slot.world_size = group.rank(), group.size()
+
     def saw_oom(self, description: str) -> None:
         slot = self.slot
         # Several sources may report one error.
@@ -93,6 +100,11 @@ class Agent:
             slot.ooms += 1
         slot.oom_passes = slot.passes
         slot.write("oom", description)
+
+
+def default_group() -> Any:
+    members = getattr(sys.modules.get("torch.distributed.distributed_c10d"), "GroupMember", None)
+    return getattr(members, "WORLD", None)
 
 
 def shared_agent() -> Agent:

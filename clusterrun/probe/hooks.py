@@ -72,6 +72,8 @@ def _count_backwards(agent: Agent, torch: Any, compiling: Callable[[], bool]) ->
             return original(*args, **kwargs)
         if not agent.is_open:
             agent.open()
+        if not agent.slot.backwards_begun:  # or the steps of a rank that dies before a sample would count as another's
+            agent.find_rank()
         agent.check_allocations()
         agent.thread = threading.get_ident()
         agent.in_backward = True

@@ -12,11 +12,10 @@ import threading
 import time
 import traceback
 from types import FrameType
-from typing import Any
 
 from . import oom
 from .activity import AUTOGRAD_FILES, GRADIENT_SYNC, IN_STEP, MODULE_FILE, Activity, Frame, classify
-from .agent import Agent
+from .agent import Agent, default_group
 
 PERIOD_SECONDS = 0.1
 _STILL_AFTER = 3  # samples without progress, before the costlier details are worth gathering
@@ -78,7 +77,7 @@ class _Sampler:
         slot.write("activity", activity.value)
         slot.write("call", call)
         self.tally(activity, call, elapsed_ms)
-        self.find_rank()
+        agent.find_rank()
 
         if slot.progress != self.progress:
             self.progress, self.still = slot.progress, 0
@@ -136,17 +135,10 @@ class _Sampler:
                 self.agent.saw_oom(oom.describe(error))
             error._clusterrun_seen = True  # type: ignore[attr-defined]
 
-    def find_rank(self) -> None:
-        slot = self.agent.slot
-        group = None if slot.world_size else _default_group()
-        if group is not None:
-            with contextlib.suppress(RuntimeError, AttributeError):
-                slot.rank, slot.world_size = group.rank(), group.size()
-
     def count_collectives(self) -> None:
         # This count includes DDP's own collectives, which never pass through Python. Some backends keep none.
         with contextlib.suppress(RuntimeError, AttributeError):
-            self.agent.slot.collectives = _default_group()._get_sequence_number_for_group()
+            self.agent.slot.collectives = default_group()._get_sequence_number_for_group()
 
     def answer_rescue(self) -> None:
         if self.agent.rescue is not None and self.rescuer is None:
@@ -204,8 +196,3 @@ def _current_frames() -> dict[int | None, FrameType]:
     finally:
         if pause:
             gc.enable()
-
-
-def _default_group() -> Any:
-    members = getattr(sys.modules.get("torch.distributed.distributed_c10d"), "GroupMember", None)
-    return getattr(members, "WORLD", None)

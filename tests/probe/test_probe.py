@@ -62,7 +62,7 @@ print(json.dumps({
     "weights": [p.tolist() for p in model.parameters()],
     "random": [torch.rand(1).item(), random.random()],
     "graphs": counters["stats"]["unique_graphs"],
-    "warnings": sorted(str(w.message)[:60] for w in warned),
+    "warnings": sorted({str(w.message)[:60] for w in warned}),
     "threads": [t.name for t in threading.enumerate() if not t.daemon],
     "loader": type(torch.__loader__).__name__,
 }))
@@ -118,6 +118,17 @@ threading.Event().wait(0.01)
 """
     _, (slot,) = run(code, tmp_path)
     assert slot.ooms == 1
+
+
+def test_a_rank_is_known_from_its_first_step_on_though_the_sampler_has_had_no_look(tmp_path):
+    code = """
+import sys, torch, torch.distributed as dist
+sys._clusterrun_agent_1.slot.write("activity", "unseen")  # which stops the sampler
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+torch.ones((), requires_grad=True).backward()
+"""
+    _, (slot,) = run(code, tmp_path)
+    assert (slot.rank, slot.world_size) == (0, 1)
 
 
 def test_it_chains_to_an_existing_sitecustomize_and_ignores_programs_without_torch(tmp_path):
