@@ -22,12 +22,12 @@ class Sighting:
 def add_progress(run: RunStatus) -> RunStatus:
     if not run.attempts:
         return run
-    files = RunDir(run.run_dir).attempt(run.attempts[-1].number)
-    run.progress = progress = read_progress(files)
+    files = RunDir(run.run_dir)
+    run.progress = progress = read_progress(files.attempt(run.attempts[-1].number))
     if progress and progress.unseen and run.open_attempt:
         run.unseen = True
     elif progress and not any(map(run.steps_of, run.attempts)) and run.state in (State.COMPLETED, State.CANCELLED):
-        ranks = last_heartbeats(files)
+        ranks = [rank for attempt in run.attempts for rank in last_heartbeats(files.attempt(attempt.number))]
         run.unseen = bool(ranks) and not any(rank.pid for rank in ranks)
     else:
         run.unseen = False
