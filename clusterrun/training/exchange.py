@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -27,14 +27,14 @@ class Tally:
 
 
 class Exchange:
-    """Sums the ranks' tallies, and gives all of them rank 0's buffers, in one all-reduce that runs behind backward.
+    """Sums the ranks' tallies, and gives all of them rank 0's buffers, in one collective that runs behind backward.
 
     The message is of integers: the other ranks add zeros, so buffers of any type arrive bit for bit.
     """
 
     def __init__(self, group: Group) -> None:
         self._group = group
-        self._work: Any = None
+        self._finish_sum: Callable[[], None] = lambda: None
         self._own = Tally()
         self._lay_out([])
 
@@ -50,12 +50,12 @@ class Exchange:
             _copy(self._views, buffers)
         header = [own.stop, own.save, own.passed, own.weighted, *divmod(round(own.weight * _FRACTION), _FRACTION)]
         self._header.copy_(torch.tensor(header, dtype=torch.int64, device="cpu"), non_blocking=True)
-        self._work = self._group.start_sum(self._message)
+        self._finish_sum = self._group.start_sum(self._message)
 
     def finish(self, buffers: list[torch.Tensor]) -> Tally:
         if self._group.size == 1:
             return self._own
-        self._work.wait()
+        self._finish_sum()
         # The host must not run on into the optimizer while the gradients' all-reduce may yet hang: its own part of
         # the state, such as Adam's step count, would be ahead of the device's, and neither could be rescued.
         wait_for_device(self._group.device)

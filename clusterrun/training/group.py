@@ -16,6 +16,8 @@ from .checkpoints import CheckpointError
 from .messages import gather_texts
 from .settings import Settings
 
+_GATHERED_BYTES = 64 * 1024
+
 # If gloo's own thread is the last to let go of a tensor, it needs the GIL to free it. A process group that is
 # destroyed at that moment holds the GIL and waits for the thread: a deadlock at exit. So we let go last.
 _recent_work: deque[object] = deque(maxlen=4)
@@ -85,15 +87,25 @@ class Group:
             raise failure or CheckpointError(f"Rank 0 failed with {reason}")
         return str(decision)
 
-    def start_sum(self, tensor: torch.Tensor) -> Any:
-        work = dist.all_reduce(tensor, async_op=True)
+    def start_sum(self, tensor: torch.Tensor) -> Callable[[], None]:
+        """Returns the call that waits until `tensor` holds the sum over all ranks."""
+        # gloo gathers in a quarter of the messages that it reduces in, and each one takes a core from the training.
+        gathers = tensor.is_cpu and tensor.nbytes * self.size <= _GATHERED_BYTES
+        parts = [torch.empty_like(tensor) for _ in range(self.size)] if gathers else []
+        work: Any = dist.all_gather(parts, tensor, async_op=True) if parts else dist.all_reduce(tensor, async_op=True)
         if tensor.is_cpu:
             _recent_work.append(work)
-        return work
+
+        def finish() -> None:
+            work.wait()
+            if parts:
+                torch.sum(torch.stack(parts), 0, out=tensor)
+
+        return finish
 
     def total(self, values: list[float]) -> list[float]:
         sums = torch.tensor(values, dtype=torch.float64, device=self.device)
-        self.start_sum(sums).wait()
+        self.start_sum(sums)()
         return sums.tolist()
 
     def wait_for_all(self) -> None:
