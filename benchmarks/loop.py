@@ -13,8 +13,10 @@ WHAT = "A step of M5"
 
 
 def measure(folder: Path, repeats: int) -> Iterator[Figure]:
-    complete(submit(folder, program("two_loops", 3 * repeats)))
-    found = json.loads((folder / "milliseconds.json").read_text())
+    found = []
+    for number in range(3 * repeats):  # each in new processes, whose heaps may favour either loop by a percent or two
+        complete(submit(folder / str(number), program("two_loops")))
+        found.append(json.loads((folder / str(number) / "milliseconds.json").read_text()))
     for name in found[0]:
         yield Figure(WHAT, name, [repeat[name] for repeat in found], "ms")
     ratios = [repeat["Loop"] / repeat["hand-written DDP"] for repeat in found]

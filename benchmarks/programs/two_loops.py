@@ -1,11 +1,7 @@
-"""Trains one M5 with Loop and one by hand, in turns of a few steps, so that both meet the same machine.
-
-two_loops.py REPEATS
-"""
+"""Trains one M5 with Loop and one by hand, in turns of a few steps, so that both meet the same machine."""
 
 import itertools
 import json
-import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,7 +16,7 @@ from clusterrun.jobs.words import find_words
 from clusterrun.training import Loop
 
 STEPS_A_TURN = 5
-TURNS_A_REPEAT = 40
+TURNS = 60
 
 corpus = find_words("bundled")
 clips = Clips(corpus.train, corpus.words, training=True)
@@ -52,19 +48,20 @@ def with_loop(loop: Loop) -> Iterator[None]:
         yield
 
 
-def repeat(loops: dict[str, Iterator[None]]) -> dict[str, float]:
+def take_turns(loops: dict[str, Iterator[None]], turns: int) -> dict[str, float]:
     """The mean milliseconds of a step."""
     seconds = dict.fromkeys(loops, 0.0)
-    for name, steps in [*loops.items()] * TURNS_A_REPEAT:
+    for name, steps in [*loops.items(), *reversed(loops.items())] * (turns // 2):
         began = time.perf_counter()
         for _ in range(STEPS_A_TURN):
             next(steps)
         seconds[name] += time.perf_counter() - began
-    return {name: 1000 * total / (STEPS_A_TURN * TURNS_A_REPEAT) for name, total in seconds.items()}
+    return {name: 1000 * total / (STEPS_A_TURN * turns) for name, total in seconds.items()}
 
 
 with Loop(batch_size=16) as loop:
     loops = {"Loop": with_loop(loop), "hand-written DDP": by_hand(loop.batch_size)}
-    _warm_up, *repeats = (repeat(loops) for _ in range(1 + int(sys.argv[1])))
+    take_turns(loops, 10)  # to warm up
+    milliseconds = take_turns(loops, TURNS)
     if loop.rank == 0:
-        Path("milliseconds.json").write_text(json.dumps(repeats))
+        Path("milliseconds.json").write_text(json.dumps(milliseconds))
