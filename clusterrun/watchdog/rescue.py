@@ -9,6 +9,7 @@ from clusterrun.probe.durations import format_duration
 from clusterrun.probe.slot import NONE
 from clusterrun.runs.heartbeats import Heartbeat
 from clusterrun.watchdog.fleet import Fleet
+from clusterrun.watchdog.ranks import has_left
 
 _OUT_OF_REACH = (Activity.STOPPED, Activity.EXITED, Activity.UNSEEN)
 _MOST_TRIES = 3  # what stops one rank from saving mostly stops all
@@ -26,6 +27,12 @@ def choose_rescuer(ranks: Sequence[Heartbeat], tried: Collection[int]) -> Heartb
     return max(able, key=lambda r: (r.rescuable_position, not r.oom_fresh, -r.rank), default=None)
 
 
+def worth_waiting_for_a_commit(ranks: Sequence[Heartbeat]) -> bool:
+    """Whether steps are unsaved, and the ranks that could save them may just be updating their weights."""
+    training = [rank for rank in _reachable(ranks) if rank.resumed_position != NONE and not has_left(rank)]
+    return bool(training) and all(rank.rescuable_position == NONE for rank in training) and not _nothing_to_lose(ranks)
+
+
 def rescue(fleet: Fleet, seconds: float) -> str:
     """Have the last finished step saved. Returns what stood in the way, if anything."""
     deadline, tried, obstacle = fleet.clock.now() + seconds, set[int](), ""
@@ -38,11 +45,7 @@ def rescue(fleet: Fleet, seconds: float) -> str:
 
         return fleet.wait_until(settled, deadline - fleet.clock.now())
 
-    def between_updates() -> bool:
-        ranks = [rank for rank in _reachable(fleet.ranks) if rank.resumed_position != NONE]
-        return not ranks or any(rank.rescuable_position != NONE for rank in ranks)
-
-    fleet.wait_until(between_updates, min(seconds, _STEP_TO_FINISH_SECONDS))
+    fleet.wait_until(lambda: not worth_waiting_for_a_commit(fleet.ranks), min(seconds, _STEP_TO_FINISH_SECONDS))
     rescuer = None
     while wait_until_settled(rescuer):
         if rescuer:

@@ -26,6 +26,7 @@ _TURN_SECONDS = 0.1
 # A recovery waits for several turns in a row. In a large job, quick ones would flood the storage with reads.
 _QUICK_TURN_SECONDS, _QUICK_TURN_SECONDS_PER_NODE = 0.02, 0.002
 _SUSPENDED_AFTER_SECONDS = 1
+_HURRIED_AFTER_ROLL_CALL_SECONDS = 2
 
 
 def run_task(attempt_dir: str) -> None:
@@ -83,7 +84,8 @@ class _Task:
                 self.node.leave()
 
     def watch(self) -> None:
-        report_at, told = 0.0, None
+        report_at = called_until = 0.0
+        told = None
         while True:
             self.program.poll()
             if self.program.ended:
@@ -93,8 +95,10 @@ class _Task:
                 continue
             news = (self.program.exit_code, self.state.terminated, self.orders)
             if news != told or time.monotonic() >= report_at:
+                if self.orders.roll_call != self.state.roll_call:
+                    called_until = time.monotonic() + _HURRIED_AFTER_ROLL_CALL_SECONDS
                 # While an order is being carried out, the supervisor is waiting to hear of it.
-                hurried = bool(self.orders.rescue or self.orders.checkpoint)
+                hurried = bool(self.orders.rescue or self.orders.checkpoint or time.monotonic() < called_until)
                 report_at = time.monotonic() + min(self.launch.heartbeat_seconds, 0.25 if hurried else 60)
                 self.obey()
                 self.report(urgent=news != told or hurried)

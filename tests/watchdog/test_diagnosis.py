@@ -8,7 +8,7 @@ from clusterrun.watchdog.crashes import diagnose_crash, diagnose_victims
 from clusterrun.watchdog.hangs import diagnose_hang
 from clusterrun.watchdog.logs import examine
 from clusterrun.watchdog.ranks import mark_device_waits, name_ranks
-from clusterrun.watchdog.rescue import choose_rescuer
+from clusterrun.watchdog.rescue import choose_rescuer, worth_waiting_for_a_commit
 from clusterrun.watchdog.scene import Scene
 from clusterrun.watchdog.signatures import Signatures
 
@@ -169,3 +169,17 @@ def test_the_rescuer_is_the_furthest_rank_that_can_answer():
 def test_ranks_are_named_briefly():
     assert [name_ranks(ranks) for ranks in ([3], [1, 0], [5, 0, 1, 2])] == ["rank 3", "ranks 0, 1", "ranks 0-2, 5"]
     assert name_ranks(range(0, 9000, 2)).endswith("(4500 in all)")
+
+
+@pytest.mark.parametrize(
+    ("survivor", "waits"),
+    [
+        ({"activity": Activity.OPTIMIZER}, True),
+        ({"activity": Activity.OPTIMIZER, "saved_position": 9}, False),
+        ({"activity": Activity.BACKWARD, "rescuable_position": 9}, False),
+        ({"activity": Activity.EXITING}, False),
+    ],
+)
+def test_a_recovery_waits_for_a_commit_only_where_that_can_save_steps(survivor, waits):
+    trained = {"resumed_position": 0, "saved_position": 5, "position": 9}
+    assert worth_waiting_for_a_commit(scene([trained, trained | survivor]).ranks) == waits
