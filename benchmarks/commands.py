@@ -42,6 +42,8 @@ def measure(folder: Path, repeats: int) -> Iterator[Figure]:
         calls.write_text("")
         timings.append(_seconds([CLUSTERRUN, "status"]))
         counts.append(len(calls.read_text()))
+    if not all(counts):
+        raise RuntimeError("status took the running runs for ended: the stand-in for squeue no longer fits")
     yield Figure(f"status over {RUNS:,} runs", "time", timings, "s", at_most=1)
     yield Figure(f"status over {RUNS:,} runs", "calls to SLURM", counts, "", at_most=1)
 
@@ -84,7 +86,7 @@ def _stage_runs(folder: Path, model: RunStatus) -> Path:
             progress = RunDir(model.run_dir).attempt(attempt.number).progress
             run.attempt(attempt.number).progress.write_bytes(progress.read_bytes())
         registry.register(f"run-{number}", run)
-        queue += [f"{number}|RUNNING|None|{run.path}\n"] * running
+        queue += [f"{number}\tRUNNING\t{run.path}\tNone\n"] * running
     squeue.parent.mkdir()
     squeue.write_text(f"#!/bin/sh\nprintf x >> '{calls}'\ncat <<'END'\n{''.join(queue)}END\n")
     squeue.chmod(0o700)

@@ -18,7 +18,8 @@ PATIENCE_SECONDS = 20
 
 def measure(folder: Path, repeats: int) -> Iterator[Figure]:
     trials = []
-    for tool in tools.EVERY_TOOL:
+    # Twice, the second time backwards, as the machine's speed drifts by more than the tools differ.
+    for tool in (*tools.AT_DEFAULTS, *tools.AT_BEST, *tools.OURS, *reversed((*tools.AT_BEST, *tools.OURS))):
         launched = Trial(folder, tool, replace(SCENARIO, faults=repeats))
         for trial in map(launched.at_fault, range(repeats)):
             trials.append(trial)
