@@ -1,5 +1,6 @@
 """Everything that SLURM, its admins and its users do to a job."""
 
+import contextlib
 import re
 import signal
 import subprocess
@@ -110,14 +111,18 @@ def test_a_lost_node_whose_processes_run_on_is_fenced_off(slurm, user, frozen):
     run = user.submit("resources.nodes=1", **STEADY)
     run.await_steps()
     (node,), supervisor = run.journal().attempts[0].nodes, run.supervisor()
-    if frozen:
-        with Journal(run.dir).locked():  # so that it isn't frozen with the lock in its hands
-            supervisor.suspend()
+    cut_off = [supervisor, *supervisor.children()] * frozen  # srun too, which would hear of the failure and act
+    with Journal(run.dir).locked():  # so that none is frozen with the lock in its hands
+        for process in cut_off:
+            process.suspend()
     slurm.stop(f"slurmd{node[-1]}")
     slurm.run("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=test")
     run.await_steps(20, attempt=2)
-    if frozen:
-        supervisor.resume()
+    # Ended by order. Here all nodes are one machine, so the new worker's sweep would also have killed it.
+    assert not frozen or [rank.exit_code for rank in run.ranks()] == [-signal.SIGTERM]
+    for process in cut_off:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.resume()
     assert [attempt["cause"] for attempt in finish(slurm, run)["attempts"]] == ["node_failure", None]
 
 
