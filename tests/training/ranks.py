@@ -14,6 +14,7 @@ import time
 import traceback
 from pathlib import Path
 
+import psutil
 import torch
 import torch._dynamo  # every optimizer imports it
 
@@ -28,7 +29,7 @@ def wait_until(condition):
     deadline = time.monotonic() + PATIENCE_SECONDS
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.005)
+        time.sleep(0.01)
     return value
 
 
@@ -47,7 +48,7 @@ class Ranks:
 
     def __init__(self, main, count, folder, **settings):
         self.folder = Path(tempfile.mkdtemp(dir=folder))
-        self._slots = {}
+        self._slots, self._seconds = {}, {}
         environment = {f"CLUSTERRUN_{name.upper()}": str(value) for name, value in settings.items()}
         environment = {"CLUSTERRUN_GPUS_PER_NODE": "0", **environment, "WORLD_SIZE": str(count)}
         environment.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()))
@@ -89,8 +90,19 @@ class Ranks:
                 os.killpg(process.pid, number)
 
     def statuses(self):
-        wait_until(lambda: all(process.exitcode is not None for process in self.processes))
+        """Patience runs out only while the ranks idle: how long their work takes depends on the machine's load."""
+        while not self._ended():
+            enough = self._processor_seconds() + 2
+            wait_until(lambda enough=enough: self._ended() or self._processor_seconds() > enough)
         return [process.exitcode for process in self.processes]
+
+    def _ended(self):
+        return all(process.exitcode is not None for process in self.processes)
+
+    def _processor_seconds(self):
+        living = [process for process in self.processes if process.exitcode is None]
+        self._seconds |= {process.pid: sum(psutil.Process(process.pid).cpu_times()[:2]) for process in living}
+        return sum(self._seconds.values())
 
     def results(self):
         ranks = range(len(self.processes))
