@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import faulthandler
 import os
+import queue
 import signal
 import sys
 import threading
@@ -31,6 +32,7 @@ class Agent:
         self.in_backward = False
         self.finalising = False
         self.rescue: Callable[[], None] | None = None
+        self.rescue_requests: queue.SimpleQueue[int] | None = None
         self.metrics: dict[str, float] = {}
 
     def _after_fork(self) -> None:

@@ -8,6 +8,7 @@ import math
 import os
 from typing import Callable, Iterator, Mapping
 
+from . import rescuer
 from .agent import shared_agent
 from .durations import parse_duration
 from .slot import NONE, channel_of
@@ -105,6 +106,8 @@ def saving(step: int) -> Iterator[None]:
 
 def offer_rescue(save: Callable[[], None] | None) -> None:
     """`save` runs on a side thread during a hang. It writes inside `saving`, or raises to say why it can't."""
+    if save is not None and supervised():
+        rescuer.stand_by(_agent)
     _agent.rescue = save
 
 

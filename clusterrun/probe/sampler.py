@@ -5,7 +5,6 @@ from __future__ import annotations
 import _thread
 import contextlib
 import gc
-import queue
 import signal
 import sys
 import threading
@@ -13,7 +12,7 @@ import time
 import traceback
 from types import FrameType
 
-from . import oom
+from . import oom, rescuer
 from .activity import AUTOGRAD_FILES, GRADIENT_SYNC, IN_STEP, MODULE_FILE, Activity, Frame, classify
 from .agent import Agent, default_group
 
@@ -39,7 +38,6 @@ class _Sampler:
         self.place = (0, 0)
         self.frozen = 0
         self.rescues_begun = 0
-        self.rescuer: queue.SimpleQueue[int] | None = None
 
     def run(self) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # signals are the program's
@@ -51,7 +49,7 @@ class _Sampler:
                 # Memory is short at just the moments that matter most.
                 with contextlib.suppress(MemoryError):
                     self.sample(round(1000 * (now - last)))
-                    self.answer_rescue()
+                    self.pass_on_rescue()
             except Exception as error:
                 self.agent.stand_aside(error)
             last = now
@@ -140,30 +138,11 @@ class _Sampler:
         with contextlib.suppress(RuntimeError, AttributeError):
             self.agent.slot.collectives = default_group()._get_sequence_number_for_group()
 
-    def answer_rescue(self) -> None:
-        if self.agent.rescue is not None and self.rescuer is None:
-            # Started in advance: by the time of a hang there may be no memory for a thread.
-            self.rescuer = queue.SimpleQueue()
-            _thread.start_new_thread(self.serve_rescues, (self.rescuer,))
+    def pass_on_rescue(self) -> None:
         request = self.agent.slot.rescues_requested
         if request != self.rescues_begun:
+            rescuer.ask(self.agent, request)
             self.rescues_begun = request
-            (self.rescuer.put if self.rescuer else self.rescue)(request)
-
-    def serve_rescues(self, requests: queue.SimpleQueue[int]) -> None:
-        while True:
-            self.rescue(requests.get())
-
-    def rescue(self, request: int) -> None:
-        slot, save = self.agent.slot, self.agent.rescue
-        try:
-            if save is None:
-                slot.write("rescue_failure", "its training loop has ended")
-            else:
-                save()
-        except Exception as error:
-            slot.write("rescue_failure", str(error) or type(error).__name__)
-        slot.rescues_answered = request
 
 
 def format_stack(stack: list[Frame]) -> str:

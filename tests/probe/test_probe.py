@@ -203,3 +203,26 @@ def test_durations_read_and_print_alike(text, seconds):
 def test_what_is_no_duration_is_refused(text):
     with pytest.raises(ValueError, match="not a duration"):
         parse_duration(text)
+
+
+RESCUE_WITHOUT_MEMORY = """
+import resource, time
+from clusterrun.probe import program
+from clusterrun.probe.agent import shared_agent
+
+slot, saved = shared_agent().slot, []
+while not slot.samples:
+    time.sleep(0.001)
+program.offer_rescue(lambda: saved.append(True))
+resource.setrlimit(resource.RLIMIT_DATA, (1, resource.RLIM_INFINITY))
+slot.rescues_requested = 1
+while not slot.rescues_answered and slot.read("activity") != "unseen":
+    time.sleep(0.001)
+resource.setrlimit(resource.RLIMIT_DATA, (resource.RLIM_INFINITY,) * 2)
+print(saved)
+"""
+
+
+def test_a_rescue_works_when_memory_runs_out_the_moment_it_is_offered(tmp_path):
+    done, _ = run(RESCUE_WITHOUT_MEMORY, tmp_path)
+    assert (done.stdout, done.stderr) == ("[True]\n", "")
