@@ -6,7 +6,6 @@ import multiprocessing
 import os
 import pickle
 import signal
-import socket
 import sys
 import tempfile
 import threading
@@ -19,6 +18,7 @@ import torch
 import torch._dynamo  # every optimizer imports it
 
 from clusterrun.probe import slot as slots
+from clusterrun.watchdog.ports import reserved_port
 
 PATIENCE_SECONDS = 120
 
@@ -37,12 +37,6 @@ def hang():
     threading.Event().wait()
 
 
-def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
-
-
 class Ranks:
     """Runs `main()` on each rank with a probe channel, and stands where the worker would. Settings are CLUSTERRUN_*."""
 
@@ -51,7 +45,8 @@ class Ranks:
         self._slots, self._seconds = {}, {}
         environment = {f"CLUSTERRUN_{name.upper()}": str(value) for name, value in settings.items()}
         environment = {"CLUSTERRUN_GPUS_PER_NODE": "0", **environment, "WORLD_SIZE": str(count)}
-        environment.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()))
+        self._held = contextlib.ExitStack()
+        environment.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(self._held.enter_context(reserved_port())))
         fork = multiprocessing.get_context("fork")
         self.processes = [fork.Process(target=self._run, args=(main, rank, environment)) for rank in range(count)]
         for process in self.processes:
@@ -82,6 +77,7 @@ class Ranks:
         for process in self.processes:
             process.kill()
             process.join()
+        self._held.close()
 
     def signal(self, number):
         """To every process of every rank, as SLURM does."""

@@ -19,7 +19,8 @@ from clusterrun.training import CheckpointError, Loop, UnfinishedStep
 from clusterrun.training.group import choose_device
 from clusterrun.training.loading import moved
 from clusterrun.training.settings import Settings
-from tests.training.ranks import Ranks, free_port, run
+from clusterrun.watchdog.ports import reserved_port
+from tests.training.ranks import Ranks, run
 
 DATA = torch.arange(24.0).view(12, 2) / 24
 
@@ -325,10 +326,11 @@ with Loop(4, batch_scope="global", checkpoint_dir=sys.argv[1]) as loop:
 
 def test_one_script_trains_alike_under_plain_python_and_torchrun(tmp_path):
     (script := tmp_path / "train.py").write_text(SCRIPT)
-    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]
     environment = {**os.environ, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-    for name, launcher in ("python", []), ("torchrun", torchrun):
-        subprocess.run([sys.executable, *launcher, script, tmp_path / name], env=environment, check=True)
+    with reserved_port() as port:
+        torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={port}"]
+        for name, launcher in ("python", []), ("torchrun", torchrun):
+            subprocess.run([sys.executable, *launcher, script, tmp_path / name], env=environment, check=True)
     alone, together = newest(tmp_path / "python"), newest(tmp_path / "torchrun")
     assert alone["step"] == together["step"] == 12
     torch.testing.assert_close(alone["state"]["model"], together["state"]["model"], rtol=0, atol=1e-6)
