@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import shutil
+import signal
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 # SLURM's words for a message that was lost, and for "not now".
 _UNREACHABLE = re.compile(
@@ -41,6 +43,16 @@ def require_command(name: str) -> str:
     if path := shutil.which(name):
         return path
     raise NotInstalled(f"{name} is not on PATH")
+
+
+@contextlib.contextmanager
+def sigterm_held_back() -> Iterator[None]:
+    """To end or requeue a job, SLURM signals all its processes, and so the commands that we run. They inherit this."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def run_slurm(*argv: str, stdin: str = "", env: Mapping[str, str] | None = None, timeout: float = 60) -> str:

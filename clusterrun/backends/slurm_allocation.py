@@ -11,7 +11,7 @@ from pathlib import Path
 
 from clusterrun.backends.base import Facts, Step
 from clusterrun.backends.clusters import directed_to, enclosing_cluster, is_remote
-from clusterrun.backends.commands import SlurmError, Unreachable, error_from, run_slurm
+from clusterrun.backends.commands import SlurmError, Unreachable, error_from, run_slurm, sigterm_held_back
 from clusterrun.backends.tasks import task_argv
 from clusterrun.runs.layout import AttemptDir
 
@@ -63,7 +63,8 @@ class SlurmAllocation:
         return self._run("squeue", "-h", "-t", "all", "-j", self.job_id, *layout)
 
     def _run(self, *argv: str, timeout: float = 60) -> str:
-        return run_slurm(*argv, env=directed_to(self._remote), timeout=timeout)
+        with sigterm_held_back():
+            return run_slurm(*argv, env=directed_to(self._remote), timeout=timeout)
 
     def _srun(self, tasks_per_node: int) -> list[str]:
         cpus = os.environ.get("SLURM_CPUS_PER_TASK")

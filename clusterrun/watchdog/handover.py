@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import signal
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
-from clusterrun.backends.commands import SlurmError, Unreachable
+from clusterrun.backends.commands import SlurmError, Unreachable, sigterm_held_back
 from clusterrun.backends.inventory import try_script
 from clusterrun.backends.slurm_allocation import SlurmAllocation
 from clusterrun.backends.submission import queue_for, readmission, send
@@ -25,7 +24,7 @@ def hand_over(tenure: Tenure, routes: Sequence[Route]) -> None:
         pause = 1.0
         while True:
             try:
-                with _sigterm_held_back():
+                with sigterm_held_back():
                     _take(tenure, route)
                 return
             except Unreachable:
@@ -35,16 +34,6 @@ def hand_over(tenure: Tenure, routes: Sequence[Route]) -> None:
                 refusals.append(f"{route}: {refusal}")
                 break
     tenure.say("finished", state=State.FAILED, reason=f"SLURM gave it no new allocation. {' '.join(refusals)}")
-
-
-@contextlib.contextmanager
-def _sigterm_held_back() -> Iterator[None]:
-    """A requeue signals every process of the job, and so the SLURM commands that we run. They inherit this mask."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _take(tenure: Tenure, route: Route) -> None:

@@ -1,6 +1,7 @@
 """What SLURM's commands are given, and what is made of their replies, in the forms that 22.05 to 26.05 print."""
 
 import os
+import sys
 import threading
 
 import pytest
@@ -166,6 +167,14 @@ def test_an_exclusion_on_requeue_keeps_the_jobs_own(commands, allocation):
 def test_failed_nodes(commands, allocation):
     commands.reply("sinfo", "n1 mixed\nn2 down*\nn2 down*\nn3 allocated*\nn4 draining\nn5 failing\n")
     assert allocation().failed_nodes() == ("n2", "n3", "n5")
+
+
+def test_the_sigterm_that_ends_a_job_spares_its_questions_to_slurm(commands, allocation):
+    (sinfo := commands.folder / "sinfo").write_text(
+        f"#!{sys.executable}\nimport signal\nsignal.raise_signal(signal.SIGTERM)\nprint('n2 down')\n"
+    )
+    sinfo.chmod(0o755)
+    assert allocation().failed_nodes() == ("n2",)
 
 
 def test_tasks_lie_in_the_order_of_the_node_list(commands, allocation, run):
