@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -35,14 +36,18 @@ def submit(
     job_file: AnyPath, overrides: Overrides = (), *, local: bool = False, run_dir: AnyPath | None = None
 ) -> RunStatus:
     """Start a run, and return at once. `overrides` are ["batch.size=16"] or {"batch.size": 16}. Raises BadInput."""
-    return start(prepare(job_file, overrides, local=local, run_dir=run_dir))
+    submission = prepare(job_file, overrides, local=local, run_dir=run_dir)
+    _warn_the_caller(submission.warnings)
+    return start(submission)
 
 
 def sweep(
     job_file: AnyPath, axes: Axes, overrides: Overrides = (), *, local: bool = False, run_dir: AnyPath | None = None
 ) -> list[RunStatus]:
     """Start one run for each combination of `axes`, such as {"vars.lr": ["1e-3", "3e-4"]}."""
-    return start_all(prepare_sweep(job_file, axes, overrides, local=local, run_dir=run_dir))
+    submissions = prepare_sweep(job_file, axes, overrides, local=local, run_dir=run_dir)
+    _warn_the_caller(text for submission in submissions for text in submission.warnings)
+    return start_all(submissions)
 
 
 def prepare(
@@ -158,10 +163,18 @@ def resume(run: Run, overrides: Overrides = (), *, warn: Callable[[str], object]
 
     journal = Journal(_find(run))
     current_statuses([journal.run])  # records an end that the journal lacks
-    for warning in resuming.resume(journal, _words(overrides)):
-        if warn:
-            warn(warning)
+    texts = resuming.resume(journal, _words(overrides))
+    if warn is None:
+        _warn_the_caller(texts)
+    else:
+        for text in texts:
+            warn(text)
     return add_progress(journal.status())
+
+
+def _warn_the_caller(texts: Iterable[str]) -> None:
+    for text in dict.fromkeys(texts):
+        warnings.warn(text, stacklevel=3)
 
 
 def _find(run: Run) -> RunDir:

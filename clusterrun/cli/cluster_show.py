@@ -28,7 +28,7 @@ def _partition_row(name: str, partition: Partition, is_default: bool) -> tuple[o
     limits = partition.limits
     notes = [
         partition.description,
-        ", ".join(partition.gpu_types),
+        partition.gpu_types and f"gpu_type {' or '.join(partition.gpu_types)}",
         partition.require and f"needs {', '.join(partition.require)}",
     ]
     return (

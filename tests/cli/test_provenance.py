@@ -49,6 +49,18 @@ def test_only_files_that_were_there_count(tmp_path):
     assert sorted(changed_files(provenance)) == ["conf/big.yaml", "net/layers.py", "train.py"]
 
 
+def test_python_callers_are_warned_of_a_changing_effective_batch(user):
+    job = user.job_file(command="false {batch_size}", batch={"size": 8})
+    with pytest.warns(UserWarning, match="effective batch") as warned:
+        run = clusterrun.wait(clusterrun.submit(job, local=True))
+        for each in clusterrun.sweep(job, {"env.SEED": [1, 2]}, local=True):
+            clusterrun.wait(each)
+    assert [warning.filename for warning in warned] == [__file__] * 2
+    with pytest.warns(UserWarning) as warned:
+        clusterrun.wait(clusterrun.resume(run, {"batch.size": 3}))
+    assert "The effective batch differs" in str(warned[-1].message)
+
+
 def test_the_python_interface_from_submit_to_resume(user):
     job = user.job_file(command=stepper("--until", "go"))
     run = clusterrun.submit(job, {"batch.size": 4, "name": "api"}, local=True)
