@@ -34,12 +34,13 @@ def discover(
     """Draft a cluster file from the live cluster."""
     from clusterrun.backends.inventory import live_partitions
     from clusterrun.cli.destination import write_output
+    from clusterrun.cli.output import print_file
     from clusterrun.spec.draft import draft_cluster_file
 
     with _asking_slurm():
         draft = draft_cluster_file(live_partitions())
     if output is None:
-        print(draft, end="")
+        print_file(draft)
     else:
         path = write_output(output, draft, default_name="cluster.yaml")
         print(f"Wrote {path}. Next: clusterrun cluster check --file {path}", file=sys.stderr)

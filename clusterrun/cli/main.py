@@ -48,6 +48,8 @@ def main() -> None:
         _refuse(str(error))
     except OSError as error:  # such as a run directory that is deleted under `wait`
         _refuse(f"{error.filename}: {error.strerror}." if error.filename else str(error))
+    except UnicodeEncodeError as error:
+        _refuse(f"{error.object!a} can't be written in {error.encoding}.\nUse a UTF-8 locale, such as LC_ALL=C.UTF-8.")
     finally:
         try:
             sys.stdout.flush()

@@ -24,6 +24,13 @@ def width() -> int:
     return shutil.get_terminal_size().columns
 
 
+def print_file(text: str) -> None:
+    """A script or a YAML file is UTF-8 whatever the locale, so that `> FILE` saves it whole."""
+    sys.stdout.flush()
+    sys.stdout.buffer.write(text.encode(errors="surrogateescape"))
+    sys.stdout.buffer.flush()
+
+
 def plain(text: str) -> str:
     """What a program printed must not steer the terminal."""
     return _CONTROL.sub("", text)

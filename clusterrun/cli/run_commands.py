@@ -50,7 +50,7 @@ def submit(
     for submission in submissions:
         if sweep:
             print(f"==> {output.plain(' '.join(submission.variant))} <==", file=sys.stderr, flush=True)
-        print(submission.script, end="", flush=True)
+        output.print_file(submission.script)
 
 
 @app.command(epilog=examples("wait asr-7k2q && python score.py", "wait 48213 --json"))

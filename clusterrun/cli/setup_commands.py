@@ -2,7 +2,6 @@
 
 import enum
 import json
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -53,7 +52,7 @@ def import_script(script: Annotated[Path, typer.Argument(metavar="SCRIPT.sbatch"
     from clusterrun.spec.sbatch_import import import_sbatch
 
     imported = import_sbatch(script)
-    sys.stdout.write(imported.text)
+    output.print_file(imported.text)
     for note in imported.notes:
         output.warn(note)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 import re
+import unicodedata
 from pathlib import Path
 
 from clusterrun.runs.journal import Journal
@@ -23,7 +24,7 @@ def home() -> Path:
 
 def unused_id(name: str, run_dir: Path | None = None) -> str:
     """For a given directory always the same, so that `--dry-run` shows the very script that `submit` will send."""
-    stem = re.sub(r"[^\w.+-]+", "-", name).strip("-.")[:48] or "run"
+    stem = _stem(name)
     digest = os.fsencode(run_dir) if run_dir else os.urandom(16)
     while True:
         digest = hashlib.sha256(digest).digest()
@@ -31,6 +32,13 @@ def unused_id(name: str, run_dir: Path | None = None) -> str:
         first_member = _link(member_id(run_id, 1))
         if all(not link.exists() or link.resolve() == run_dir for link in (_link(run_id), first_member)):
             return run_id
+
+
+def _stem(name: str) -> str:
+    """Composed, as a keyboard types it. `\\w` leaves out the marks that scripts such as Hindi write vowels with."""
+    name = unicodedata.normalize("NFC", name)
+    marks = "".join(char for char in set(name) if unicodedata.category(char) in ("Mn", "Mc"))
+    return re.sub(rf"[^\w{marks}.+-]+", "-", name).strip("-.")[:48] or "run"
 
 
 def member_id(sweep_id: str, number: int) -> str:

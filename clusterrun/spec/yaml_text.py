@@ -86,13 +86,15 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, origin: str) -> BadInp
     number = mark.line + 1 if mark else 1
     if isinstance(error, _OverLimit):
         return BadInput(f"{origin}:{number}: the file {error.problem}.\nIs it the right file?")
-    nearby = "".join(text.split("\n")[max(0, number - 2) : number])  # the parser may notice a line late
+    # The parser may notice only at the next line that is neither blank nor a comment.
+    lines = [(n, line) for n, line in enumerate(text.split("\n")[:number], 1) if line.partition("#")[0].strip(" \r")]
+    unbreakable = [n for n, line in lines[-2:] if "\xa0" in line]
     if re.search(r"^#SBATCH", text, re.MULTILINE):
         remedy = f"It looks like an sbatch script: convert it with `clusterrun import {origin}`."
     elif "'\\t'" in str(error.problem):
         remedy = "Replace the tab with spaces."
-    elif "\xa0" in nearby:
-        remedy = "Replace the non-breaking spaces on that line, or the one above, with plain ones."
+    elif unbreakable:
+        remedy = f"Replace the non-breaking spaces on line {unbreakable[0]} with plain ones."
     elif re.search(r"^```", text, re.MULTILINE):
         remedy = "Remove the ``` lines, which are Markdown."
     elif "alias" in f"{error.problem}{error.context}":

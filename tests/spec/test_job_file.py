@@ -118,6 +118,7 @@ REFUSALS = {  # the file, then pieces of the message
     "a tab for indentation": ("batch:\n\tsize: 1", "job.yaml:3", "Replace the tab"),
     "non-breaking spaces": ("batch:\n\xa0\xa0size: 1", "non-breaking spaces"),
     "one after a colon": ("name:\xa0x\nlaunch: self", "non-breaking spaces"),
+    "one above a gap": ("name:\xa0x\n\n# how\nlaunch: self", "non-breaking spaces on line 2"),
     "a Markdown fence": ("```yaml\ncommand: x\n```", "Remove the ``` lines"),
     "no space after a colon": (b"command:python", "space after each colon"),
     "curly quotes": ("name: \u201cx\u201d", "name is", "straight quotes"),
