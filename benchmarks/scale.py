@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import io
 import os
 import signal
@@ -22,6 +23,7 @@ from clusterrun.runs.layout import AttemptDir
 from clusterrun.runs.orders import Orders, read_orders
 from clusterrun.runs.records import Batch, Cause
 from clusterrun.watchdog.attempt import LiveAttempt
+from clusterrun.watchdog.fleet import collect_garbage_seldom
 from clusterrun.watchdog.launching import launch_for
 from clusterrun.watchdog.tenure import Tenure
 
@@ -115,7 +117,9 @@ def supervise(folder: Path, nodes: int, healthy_turns: int, fault: Cause) -> tup
     workers = SimulatedWorkers(run.attempt(1), nodes, healthy_turns, fault)
     attempt = LiveAttempt(tenure, run.attempt(1), launch, workers)
     attempt.fleet.rest = workers.take_turn
-    with contextlib.redirect_stdout(io.StringIO()):
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.ExitStack() as undo:
+        undo.callback(gc.set_threshold, *gc.get_threshold())
+        collect_garbage_seldom()  # as the supervisor's process does
         diagnosis = attempt.run()
     workers.end_pass()
     if not diagnosis or (diagnosis.cause, diagnosis.culprit_ranks) != (fault, (CULPRIT,)):

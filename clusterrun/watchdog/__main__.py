@@ -12,6 +12,7 @@ from clusterrun.runs.journal import Journal
 from clusterrun.runs.layout import RunDir
 from clusterrun.runs.plans import read_plan
 from clusterrun.watchdog.code_watch import CodeWatch
+from clusterrun.watchdog.fleet import collect_garbage_seldom
 from clusterrun.watchdog.notifying import Courier
 from clusterrun.watchdog.pulse import start_pulse
 from clusterrun.watchdog.supervisor import Supervisor
@@ -19,6 +20,7 @@ from clusterrun.watchdog.tenure import Tenure
 
 
 def main(run: RunDir) -> int:
+    collect_garbage_seldom()
     plan = read_plan(run)
     allocation: Allocation
     if plan.local:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,6 +16,12 @@ from clusterrun.watchdog.ranks import mark_device_waits
 
 _LONGEST_GAP_SECONDS = 2.0
 _SECONDS_PER_NODE = 0.001  # bounds the reads a second, however large the job
+
+
+def collect_garbage_seldom() -> None:
+    """Each pass over a large job would set off a full collection, which walks every heartbeat and finds nothing."""
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(young, middle, 100 * old)
 
 
 class Clock:
