@@ -12,6 +12,11 @@ from tests.support.user import User
 _NOT_INHERITED = ("CLUSTERRUN_", "SLURM_", "SBATCH_", "PYTHONDONTWRITEBYTECODE")
 
 
+def pytest_collection_modifyitems(items):
+    """The scheduler's tests mostly wait. Left for the end, they would leave the cores idle."""
+    items.sort(key=lambda item: item.path.name != "test_scheduler.py")
+
+
 @pytest.fixture(autouse=True)
 def own_home(tmp_path_factory, monkeypatch):
     """No test sees the developer's runs, cluster file or cluster."""

@@ -8,7 +8,9 @@ from pathlib import Path
 
 import psutil
 import yaml
+from typer.testing import CliRunner
 
+from clusterrun.cli.main import app
 from clusterrun.runs.heartbeats import read_heartbeats
 from clusterrun.runs.journal import Journal
 from clusterrun.runs.layout import RunDir
@@ -59,20 +61,25 @@ class Run:
         return Journal(self.dir).status()
 
     def status(self):
-        return json.loads(self.user.cli("status", self.path, "--json").stdout)
+        return json.loads(self._look("status", "--json").stdout)
 
     def finish(self, state):
         """Wait for the end, check that it is `state` and that nothing is left, and return the status."""
-        done = self.user.cli("wait", self.path, "--json", expect=None)
+        done = self._look("wait", "--json", expect=int(state != "completed"))
         status = json.loads(done.stdout)
         assert status["state"] == state, self.explain()
-        assert done.returncode == (state != "completed")
         until(lambda: not self.processes(), 30)
         assert not list(Path("/dev/shm").glob(f"clusterrun-{run_key(self.dir)}-*"))
         return status
 
     def explain(self):
-        return self.user.cli("explain", self.path).stdout
+        return self._look("explain").stdout
+
+    def _look(self, command, *options, expect=0):
+        """In this process, as every test looks several times and an interpreter's start is most of the cost."""
+        done = CliRunner().invoke(app, [command, str(self.path), *options], catch_exceptions=False)
+        assert done.exit_code == expect, done.output if command == "explain" else self.explain()
+        return done
 
     def log(self, attempt=1, rank=0):
         path = self.dir.attempt(attempt).log(rank)
