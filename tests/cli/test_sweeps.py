@@ -59,7 +59,8 @@ def test_each_combination_runs_and_one_failure_fails_the_wait(user):
 def test_a_sweep_is_cancelled_as_a_group_and_nothing_else_is(user, slurm):
     other = user.submit(command="true", sbatch={"hold": True})
     job = user.job_file(command=stepper("--until", "never"))
-    runs = clusterrun.sweep(job, {"sbatch.hold": ["null", "true"], "env.SEED": [1]})
+    with pytest.warns(UserWarning, match="removes the directive"):
+        runs = clusterrun.sweep(job, {"sbatch.hold": ["null", "true"], "env.SEED": [1]})
     until(lambda: clusterrun.status(runs[0]).step)
     assert "Cancelling 2 runs" in user.cli("cancel", runs[0].sweep).stdout
     assert [run.state for run in clusterrun.statuses(runs)] == ["cancelled", "cancelled"]

@@ -51,7 +51,7 @@ def test_show_asks_slurm_where_there_is_no_file(slurm, user, tmp_path):
     if Path("/etc/clusterrun/cluster.yaml").exists():
         pytest.skip("this machine has a cluster file")
     shown = user.cli("cluster", "show", env={"CLUSTERRUN_CLUSTER": "", "XDG_CONFIG_HOME": str(tmp_path)}).stdout
-    assert "gpu* 1-00:00:00 3 4 16 64000M fake" in " ".join(shown.split())
+    assert "gpu* 1-00:00:00 3 4 16 64000M gpu_type fake" in " ".join(shown.split())
 
 
 def test_show_needs_no_slurm_where_there_is_a_file(user):
