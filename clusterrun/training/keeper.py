@@ -29,7 +29,7 @@ class Keeper:
         self._lock = threading.Lock()
         self._snapshot: Snapshot | None = None
         self._progress: dict[str, Any] = {}
-        self.step = self._saved_step = step
+        self.step = self._saved_step = self._gathered_step = step
         self.changing = False
         # Never touched, so it costs no memory; but it counts against a limit, and a rescue can give it back.
         self._reserve = mmap.mmap(-1, _RESERVE_BYTES, flags=mmap.MAP_PRIVATE)
@@ -59,14 +59,13 @@ class Keeper:
 
     def save(self, *, writes: bool) -> None:
         """At a step boundary that all ranks have agreed on."""
-        if not self.has_unsaved_steps:
+        # A gather is a collective, and only the writer knows at once that its step is saved.
+        if not self.has_unsaved_steps or self._gathered_step == self.step:
             return
         gathered = self._gather() if self._state.sharded_names else None
         with self._lock:
             if writes and (snapshot := gathered or self._snapshot):
                 self._write(snapshot)
-        if gathered:  # a gather is a collective, so all ranks must agree that this step needs no other
-            self.saved_elsewhere()
 
     def _gather(self) -> Snapshot:
         """Without the lock: on a rank whose shard has no state, torch steps the optimizer, to no effect."""
@@ -74,7 +73,7 @@ class Keeper:
         with program.phase("gathering a checkpoint"):
             gathered = self._state.snapshot()
         self._readout.mark()
-        self.changing = changing
+        self.changing, self._gathered_step = changing, self.step
         return gathered
 
     def saved_elsewhere(self) -> None:

@@ -1,14 +1,18 @@
 """Sharded state can't be rescued, but its periodic checkpoints are whole."""
 
+import signal
+
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from clusterrun.training import Loop
+from clusterrun.probe.program import PLANNED_STOP_STATUS
+from clusterrun.training import Loop, checkpoints
+from clusterrun.training.keeper import Keeper, NotRescuable
 from clusterrun.training.plain import plain_copy
 from tests.training.experiment import Noisy, network
-from tests.training.ranks import Ranks, run
+from tests.training.ranks import Ranks, run, wait_until
 
 fsdp = pytest.importorskip("torch.distributed.fsdp")
 
@@ -64,6 +68,44 @@ def test_it_says_so_and_resumes_from_the_periodic_checkpoint(tmp_path, build):
         assert "is sharded, so one rank can't rescue it" in ranks.slot(0).read("notes")
     ours, expected = (torch.load(tmp_path / name / "step-000000008.pt") for name in ("sharded", "replicated"))
     torch.testing.assert_close(ours["state"]["model"], expected["state"]["model"], rtol=0, atol=1e-5)
+
+
+def test_after_sigterm_no_rank_leaves_while_rank_0_writes(tmp_path, monkeypatch):
+    """A launcher would end the writer with it."""
+    write, rescue = checkpoints._write, Keeper.rescue
+    writing, stayed, go_on = (tmp_path / name for name in ("writing", "stayed", "go-on"))
+
+    def write_slowly(*arguments):
+        writing.touch()
+        wait_until(go_on.exists)
+        write(*arguments)
+
+    def rescue_during_the_write(keeper):
+        wait_until(writing.exists)
+        try:
+            rescue(keeper)
+        except NotRescuable:
+            stayed.touch()
+            raise
+
+    def main():
+        with Loop(8, checkpoint_dir=tmp_path / "checkpoints") as loop:
+            model, optimizer = zero(loop)
+            loop.track(model=model, optimizer=optimizer)
+            for step in loop.steps(Noisy()):
+                signal.raise_signal(signal.SIGTERM)
+                for x, y, _ in step:
+                    step.backward(F.cross_entropy(model(x), y))
+                optimizer.step()
+
+    monkeypatch.setattr(checkpoints, "_write", write_slowly)
+    monkeypatch.setattr(Keeper, "rescue", rescue_during_the_write)
+    with Ranks(main, 2, tmp_path) as ranks:
+        wait_until(lambda: stayed.exists() or ranks.processes[1].exitcode is not None)
+        assert ranks.processes[1].exitcode is None
+        go_on.touch()
+        assert ranks.statuses() == [PLANNED_STOP_STATUS] * 2
+    assert (tmp_path / "checkpoints/step-000000001.pt").exists()
 
 
 def with_a_spare_parameter():
