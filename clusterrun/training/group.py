@@ -91,7 +91,8 @@ class Group:
         """Returns the call that waits until `tensor` holds the sum over all ranks."""
         # gloo gathers in a quarter of the messages that it reduces in, and each one takes a core from the training.
         gathers = tensor.is_cpu and tensor.nbytes * self.size <= _GATHERED_BYTES
-        parts = [torch.empty_like(tensor) for _ in range(self.size)] if gathers else []
+        with torch.inference_mode(False):  # in older torch, gloo's thread can't write to inference tensors
+            parts = [torch.empty_like(tensor) for _ in range(self.size)] if gathers else []
         work: Any = dist.all_gather(parts, tensor, async_op=True) if parts else dist.all_reduce(tensor, async_op=True)
         if tensor.is_cpu:
             _recent_work.append(work)

@@ -20,6 +20,7 @@ def on_any_rank(holds: bool) -> bool:
     return bool(vote)
 
 
+@torch.inference_mode(False)  # in older torch, gloo's thread can't write to inference tensors
 def gather_texts(own: str, device: torch.device) -> list[str]:
     """Every rank's text, in the order of the ranks."""
     encoded = own.encode(errors="surrogateescape")

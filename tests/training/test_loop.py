@@ -306,6 +306,14 @@ def test_a_step_that_only_some_ranks_leave_out_is_an_error(tmp_path):
         assert "Only 1 of 2 ranks left out step 1" in ranks.log(1)
 
 
+def test_totals_work_in_inference_mode(tmp_path):
+    def main():
+        with Loop(2) as loop, torch.inference_mode():
+            return loop.total(right=loop.rank + 1)
+
+    assert run(main, 2, tmp_path) == [{"right": 3}] * 2
+
+
 SCRIPT = """
 import sys, torch
 from clusterrun.training import Loop
