@@ -13,7 +13,7 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from clusterrun.probe import program
 
 from .liaison import Duty, Liaison, tell_once
-from .remainder import RecordedBatches
+from .remainder import RecordedBatches, fixed_batch_size
 
 _KEY = "clusterrun"
 # Sorts among ModelCheckpoint's default names, just before the one of the same step.
@@ -48,7 +48,7 @@ class Callback(pl.Callback):  # type: ignore[misc]
         self._liaison.begin(trainer.global_step, trainer.estimated_stepping_batches, accumulates=self._accumulates)
         trainer.save_checkpoint = program.phase("saving")(trainer.save_checkpoint)
         self._record_batches(trainer)
-        self._liaison.check_batch_size(self._batches.fixed_size if self._batches else None)
+        self._liaison.check_batch_size(fixed_batch_size(trainer.train_dataloader))
         if trainer.fit_loop.restarting and trainer.fit_loop.epoch_loop.batch_progress.current.processed:
             self._resume(trainer)
         self._loaded = {}

@@ -22,13 +22,18 @@ Batch = list[Any]  # of the dataset's indices
 _MOST_SAMPLES = 20_000_000  # in an epoch, over all ranks: each of them holds the whole list during a save
 
 
+def fixed_batch_size(loader: object) -> int | None:
+    """None where batches vary in size, or the loader doesn't make them."""
+    return getattr(getattr(loader, "batch_sampler", None), "batch_size", None)
+
+
 class RecordedBatches:
     """Stands in for a loader's batch sampler, and knows the batches of the epoch under way."""
 
     def __init__(self, loader: DataLoader[Any], job_size: int | None) -> None:
         self._inner: Any = loader.batch_sampler
-        self.fixed_size: int | None = getattr(self._inner, "batch_size", None)
-        self._size = self.fixed_size or job_size
+        self._fixed_size = fixed_batch_size(loader)
+        self._size = self._fixed_size or job_size
         self.epoch: list[Batch] = []
         self._skip: int | None = None
 
@@ -82,8 +87,8 @@ class RecordedBatches:
         return _even_out(pieces, world_size())[rank() :: world_size()]
 
     def _pieces(self, batch: Batch, old_size: int | None) -> int:
-        if self.fixed_size:
-            return math.ceil(len(batch) / self.fixed_size)
+        if self._fixed_size:
+            return math.ceil(len(batch) / self._fixed_size)
         return min(len(batch), math.ceil(old_size / self._size)) if old_size and self._size else 1
 
 

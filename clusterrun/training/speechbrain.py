@@ -24,7 +24,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from clusterrun.probe import program
 
 from .liaison import Duty, Liaison, tell_once, world_size
-from .remainder import RecordedBatches
+from .remainder import RecordedBatches, fixed_batch_size
 
 # SpeechBrain lists a checkpoint from its first file on. One that has our mark is whole only once it has our file.
 _MARK = "clusterrun"
@@ -81,7 +81,7 @@ class _Attachment:
         if not self.begun:
             self.begun = True
             self.resume(train_set)
-            self.liaison.check_batch_size(self.batches.fixed_size if self.batches else None)
+            self.liaison.check_batch_size(fixed_batch_size(train_set))
             if self.brain.checkpointer is not None:
                 self.liaison.begin(self.step, self.last_step())
         self.stepped_batches = self.brain.step

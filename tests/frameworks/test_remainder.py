@@ -2,9 +2,9 @@ import itertools
 import json
 
 import pytest
-from torch.utils.data import DataLoader, RandomSampler
+from torch.utils.data import DataLoader, IterableDataset, RandomSampler
 
-from clusterrun.training import remainder
+from clusterrun.training import liaison, remainder
 
 CASES = {  # what each rank had left at size 4; the size now; whether it is fixed; what each rank gets
     "the same size changes nothing": ([[[0, 1, 2, 3]], [[4, 5]]], 4, True, [[[0, 1, 2, 3]], [[4, 5]]]),
@@ -38,6 +38,30 @@ UNLISTABLE = {
 @pytest.mark.parametrize("case", UNLISTABLE)
 def test_an_epoch_that_can_not_be_listed_is_left_alone(case):
     assert remainder.RecordedBatches.install(DataLoader(range(8), 4, sampler=UNLISTABLE[case]), 4) is None
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return itertools.count()
+
+
+MISMATCHED = {
+    "listed": (DataLoader(range(8), 8), True),
+    "too long to list": (DataLoader(range(30_000_000), 8), True),
+    "a stream": (DataLoader(Stream(), 8), True),
+    "of the job's size": (DataLoader(Stream(), 4), False),
+    "that makes no batches itself": (DataLoader(Stream(), None), False),
+}
+
+
+@pytest.mark.parametrize("case", MISMATCHED)
+def test_a_loader_that_ignores_the_jobs_size_is_reported(case, monkeypatch):
+    loader, reported = MISMATCHED[case]
+    monkeypatch.setenv("CLUSTERRUN_BATCH_SIZE", "4")
+    monkeypatch.setattr(liaison, "tell", (told := []).append)
+    remainder.RecordedBatches.install(loader, 4)
+    liaison.Liaison().check_batch_size(remainder.fixed_batch_size(loader))
+    assert ["makes batches of 8" in text for text in told] == [True] * reported
 
 
 def test_the_program_still_finds_its_batch_samplers_attributes():
