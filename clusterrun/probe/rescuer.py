@@ -11,7 +11,8 @@ from .agent import Agent
 
 def stand_by(agent: Agent) -> None:
     """Return once the thread runs: by the time of a hang there may be no memory for one."""
-    if agent.rescue_requests is None:
+    # The worker may have injected an older probe, which lacks the field and starts a thread of its own.
+    if getattr(agent, "rescue_requests", False) is None:
         requests: queue.SimpleQueue[int] = queue.SimpleQueue()
         running: queue.SimpleQueue[None] = queue.SimpleQueue()
         _thread.start_new_thread(_serve, (agent, requests, running))
