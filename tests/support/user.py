@@ -61,25 +61,29 @@ class Run:
         return Journal(self.dir).status()
 
     def status(self):
-        return json.loads(self._look("status", "--json").stdout)
+        return json.loads(self._printed("status", "--json"))
 
     def finish(self, state):
         """Wait for the end, check that it is `state` and that nothing is left, and return the status."""
-        done = self._look("wait", "--json", expect=int(state != "completed"))
+        done = self._look("wait", "--json")
         status = json.loads(done.stdout)
         assert status["state"] == state, self.explain()
+        assert done.exit_code == (state != "completed")
         until(lambda: not self.processes(), 30)
         assert not list(Path("/dev/shm").glob(f"clusterrun-{run_key(self.dir)}-*"))
         return status
 
     def explain(self):
-        return self._look("explain").stdout
+        return self._printed("explain")
 
-    def _look(self, command, *options, expect=0):
+    def _printed(self, command, *options):
+        done = self._look(command, *options)
+        assert done.exit_code == 0, done.output
+        return done.stdout
+
+    def _look(self, command, *options):
         """In this process, as every test looks several times and an interpreter's start is most of the cost."""
-        done = CliRunner().invoke(app, [command, str(self.path), *options], catch_exceptions=False)
-        assert done.exit_code == expect, done.output if command == "explain" else self.explain()
-        return done
+        return CliRunner().invoke(app, [command, str(self.path), *options], catch_exceptions=False)
 
     def log(self, attempt=1, rank=0):
         path = self.dir.attempt(attempt).log(rank)
