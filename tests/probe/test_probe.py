@@ -226,3 +226,19 @@ print(saved)
 def test_a_rescue_works_when_memory_runs_out_the_moment_it_is_offered(tmp_path):
     done, _ = run(RESCUE_WITHOUT_MEMORY, tmp_path)
     assert (done.stdout, done.stderr) == ("[True]\n", "")
+
+
+BESIDE_AN_OLDER_PROBE = """
+from clusterrun.probe import program
+from clusterrun.probe.agent import shared_agent
+
+agent = shared_agent()
+del agent.rescue_requests  # an older probe lacks it, and calls agent.rescue from a thread of its own
+program.offer_rescue(lambda: print("saved"))
+agent.rescue()
+"""
+
+
+def test_a_rescue_can_be_offered_to_an_older_probe_that_the_worker_injected(tmp_path):
+    done, _ = run(BESIDE_AN_OLDER_PROBE, tmp_path)
+    assert (done.stdout, done.stderr) == ("saved\n", "")
