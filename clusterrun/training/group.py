@@ -89,10 +89,11 @@ class Group:
 
     def start_sum(self, tensor: torch.Tensor) -> Callable[[], None]:
         """Returns the call that waits until `tensor` holds the sum over all ranks."""
+        parts = []
         # gloo gathers in a quarter of the messages that it reduces in, and each one takes a core from the training.
-        gathers = tensor.is_cpu and tensor.nbytes * self.size <= _GATHERED_BYTES
-        with torch.inference_mode(False):  # in older torch, gloo's thread can't write to inference tensors
-            parts = [torch.empty_like(tensor) for _ in range(self.size)] if gathers else []
+        if tensor.is_cpu and tensor.nbytes * self.size <= _GATHERED_BYTES:
+            with torch.inference_mode(False):  # in older torch, gloo's thread can't write to inference tensors
+                parts = [torch.empty_like(tensor) for _ in range(self.size)]
         work: Any = dist.all_gather(parts, tensor, async_op=True) if parts else dist.all_reduce(tensor, async_op=True)
         if tensor.is_cpu:
             _recent_work.append(work)
