@@ -15,8 +15,8 @@ from benchmarks.results import Figure, ratio
 from benchmarks.workspace import complete, submit
 from clusterrun.runs import registry
 from clusterrun.runs.files import append_line
+from clusterrun.runs.journal.status import RunStatus
 from clusterrun.runs.layout import RunDir
-from clusterrun.runs.status import RunStatus
 
 CLUSTERRUN = str(Path(sys.executable).with_name("clusterrun"))
 RUNS, STILL_RUNNING = 1000, 100

@@ -11,8 +11,8 @@ import psutil
 from benchmarks.results import Figure
 from benchmarks.workspace import end_processes_in, program, submit, until
 from clusterrun.runs.layout import RunDir
-from clusterrun.runs.orders import read_launch
-from clusterrun.runs.progress import read_progress
+from clusterrun.runs.live.orders import read_launch
+from clusterrun.runs.live.progress import read_progress
 
 STEPS = 1_000_000
 WINDOW_SECONDS = 10

@@ -14,18 +14,19 @@ from pathlib import Path
 
 from benchmarks.results import Figure, ratio
 from clusterrun import api
-from clusterrun.backends.local_allocation import LocalAllocation
-from clusterrun.backends.local_queue import JOB_VARIABLE
+from clusterrun.backends.local.allocation import LocalAllocation
+from clusterrun.backends.local.queue import JOB_VARIABLE
 from clusterrun.probe.activity import GRADIENT_SYNC, Activity
-from clusterrun.runs.heartbeats import Heartbeat, write_heartbeats
-from clusterrun.runs.journal import Journal
+from clusterrun.records.attempt import Batch, Cause
+from clusterrun.records.heartbeat import Heartbeat
+from clusterrun.runs.journal.store import Journal
 from clusterrun.runs.layout import AttemptDir
-from clusterrun.runs.orders import Orders, read_orders
-from clusterrun.runs.records import Batch, Cause
+from clusterrun.runs.live.heartbeats import write_heartbeats
+from clusterrun.runs.live.orders import Orders, read_orders
 from clusterrun.watchdog.attempt import LiveAttempt
-from clusterrun.watchdog.fleet import collect_garbage_seldom
 from clusterrun.watchdog.launching import launch_for
 from clusterrun.watchdog.tenure import Tenure
+from clusterrun.watchdog.workers import collect_garbage_seldom
 
 NODES, RANKS_A_NODE = 2048, 8
 CULPRIT = 77

@@ -14,17 +14,16 @@ from pathlib import Path
 
 from benchmarks.results import Figure
 from clusterrun.probe.activity import GRADIENT_SYNC, Activity
-from clusterrun.runs.heartbeats import Heartbeat
-from clusterrun.runs.records import Action, Batch, Diagnosis, Outcome, Route
-from clusterrun.runs.status import Attempt
+from clusterrun.records.attempt import Action, Attempt, Batch, Diagnosis, Outcome, Route
+from clusterrun.records.heartbeat import Heartbeat
+from clusterrun.rules.deadlines import Deadlines, Timeouts
+from clusterrun.rules.diagnosis.crashes import diagnose_crash
+from clusterrun.rules.diagnosis.evidence import Evidence
+from clusterrun.rules.diagnosis.hangs import diagnose_hang
+from clusterrun.rules.diagnosis.log_text import examine
+from clusterrun.rules.diagnosis.signatures import Signatures
+from clusterrun.rules.recovery import Rules, Situation, decide
 from clusterrun.spec.job import Watchdog
-from clusterrun.watchdog.crashes import diagnose_crash
-from clusterrun.watchdog.deadlines import Deadlines, Timeouts
-from clusterrun.watchdog.hangs import diagnose_hang
-from clusterrun.watchdog.logs import examine
-from clusterrun.watchdog.recovery import Rules, Situation, decide
-from clusterrun.watchdog.scene import Scene
-from clusterrun.watchdog.signatures import Signatures
 
 MINUTE, HOUR, DAY = 60, 3600, 86400
 RUN_SECONDS = 54 * DAY
@@ -76,7 +75,7 @@ def notice(kind: str) -> tuple[float, Diagnosis]:
     victim = Heartbeat(1, 1, "node-1", activity=Activity.BACKWARD, call=GRADIENT_SYNC, started=True)
     if kind != "hang":
         dead = replace(culprit, activity=Activity.EXITED, exit_code=1)
-        diagnosis = diagnose_crash(Scene([dead, victim], {0: examine([LAST_WORDS[kind]], Signatures())}))
+        diagnosis = diagnose_crash(Evidence([dead, victim], {0: examine([LAST_WORDS[kind]], Signatures())}))
         assert diagnosis
         return 2 * PASS_SECONDS, diagnosis  # one to see it, and one for the roll call
     defaults = Watchdog()
@@ -88,7 +87,7 @@ def notice(kind: str) -> tuple[float, Diagnosis]:
         ranks = [replace(r, tick=tick, steps=steps, progress=steps, roll_call=roll_call) for r in (culprit, victim)]
         verdict = deadlines.observe(now, ranks)
         if verdict.hung:
-            return now - hangs_at, diagnose_hang(Scene(ranks), verdict.limit.name)
+            return now - hangs_at, diagnose_hang(Evidence(ranks), verdict.limit.name)
         roll_call = verdict.roll_call
     raise AssertionError
 

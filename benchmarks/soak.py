@@ -17,10 +17,9 @@ from typing import Any
 
 import clusterrun
 from benchmarks.workspace import complete, processes_in, program, submit, until, workspace
+from clusterrun.records.attempt import Attempt, Cause, State
+from clusterrun.runs.journal.status import RunStatus
 from clusterrun.runs.layout import RunDir
-from clusterrun.runs.records import Cause, State
-from clusterrun.runs.status import Attempt, RunStatus
-from clusterrun.watchdog.launching import run_key
 
 FAULTS_A_RUN = 20
 STEPS_A_FAULT = 8
@@ -126,7 +125,7 @@ def _fault_problem(fault: Fault, attempt: Attempt, status: RunStatus) -> str | N
 def _leftovers(folder: Path, run: RunDir) -> Iterator[str]:
     until(lambda: not processes_in(folder), 60)
     yield from (f"process {process.pid} is left" for process in processes_in(folder))
-    files = [*Path("/dev/shm").glob(f"clusterrun-{run_key(run)}-*"), *run.checkpoints.glob(".*.partial")]
+    files = [*Path("/dev/shm").glob(f"clusterrun-{run.key}-*"), *run.checkpoints.glob(".*.partial")]
     yield from (f"{path} is left" for path in files)
     counts = [line["supervisor"] for line in _lines(folder, "descriptors")]
     if counts and max(counts) > counts[0] + 1:  # one may be a file that it is just reading

@@ -14,7 +14,7 @@ from benchmarks import tools
 from benchmarks.results import Figure
 from benchmarks.workspace import end_processes_in, program, until
 from clusterrun.runs.layout import RunDir
-from clusterrun.runs.progress import read_progress
+from clusterrun.runs.live.progress import read_progress
 
 WHAT = "Operations on shared storage"
 SHAPES = ((1, 1, 1.0), (1, 1, 0.001), (1, 8, 1.0), (8, 1, 1.0))  # nodes, ranks on each, seconds a step

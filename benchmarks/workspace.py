@@ -18,7 +18,6 @@ import yaml
 
 import clusterrun
 from clusterrun.runs.layout import RunDir
-from clusterrun.watchdog.launching import run_key
 from clusterrun.worker.scratch import sweep
 
 T = TypeVar("T")
@@ -89,7 +88,7 @@ def end_processes_in(folder: Path) -> None:
                 process.kill()
         time.sleep(0.05)
     for journal in folder.glob("**/run/journal.jsonl"):  # killed workers leave their shared memory
-        sweep(run_key(RunDir(journal.parent)), up_to_attempt=sys.maxsize)
+        sweep(RunDir(journal.parent).key, up_to_attempt=sys.maxsize)
 
 
 def until(condition: Callable[[], T], seconds: float) -> T:

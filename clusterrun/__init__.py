@@ -7,9 +7,9 @@ import importlib
 _HOMES = {
     "beat": "clusterrun.probe.program",
     "phase": "clusterrun.probe.program",
-    "BadInput": "clusterrun.spec.errors",
-    "RunStatus": "clusterrun.runs.status",
-    "State": "clusterrun.runs.records",
+    "BadInput": "clusterrun.errors",
+    "RunStatus": "clusterrun.runs.journal.status",
+    "State": "clusterrun.records.attempt",
     **dict.fromkeys(("submit", "sweep", "status", "statuses", "follow", "wait", "cancel", "resume"), "clusterrun.api"),
 }
 
@@ -23,11 +23,11 @@ if TYPE_CHECKING:
     from clusterrun.api import submit as submit
     from clusterrun.api import sweep as sweep
     from clusterrun.api import wait as wait
+    from clusterrun.errors import BadInput as BadInput
     from clusterrun.probe.program import beat as beat
     from clusterrun.probe.program import phase as phase
-    from clusterrun.runs.records import State as State
-    from clusterrun.runs.status import RunStatus as RunStatus
-    from clusterrun.spec.errors import BadInput as BadInput
+    from clusterrun.records.attempt import State as State
+    from clusterrun.runs.journal.status import RunStatus as RunStatus
 else:
 
     def __getattr__(name: str) -> object:

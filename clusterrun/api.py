@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING
 
 from clusterrun.control import following
 from clusterrun.control.reconcile import current_statuses
+from clusterrun.control.sweeps import combinations
+from clusterrun.errors import BadInput
+from clusterrun.notify.sender import tell_of_unattended_end
+from clusterrun.records.attempt import State
 from clusterrun.runs import registry
-from clusterrun.runs.journal import Journal
+from clusterrun.runs.journal.status import RunStatus
+from clusterrun.runs.journal.store import Journal
 from clusterrun.runs.layout import RunDir
-from clusterrun.runs.records import State
-from clusterrun.runs.sightings import add_progress
-from clusterrun.runs.status import RunStatus
-from clusterrun.runs.sweeps import combinations
-from clusterrun.spec.errors import BadInput
-from clusterrun.watchdog.notifying import tell_of_unattended_end
+from clusterrun.runs.live.last_seen import add_progress
 
 if TYPE_CHECKING:
     from clusterrun.control.preparing import Submission

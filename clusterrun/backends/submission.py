@@ -6,13 +6,13 @@ import contextlib
 from collections.abc import Mapping
 
 from clusterrun.backends.base import Queue
-from clusterrun.backends.commands import SlurmError, Unreachable
-from clusterrun.backends.local_queue import LocalQueue
-from clusterrun.backends.sbatch_input import target_cluster
-from clusterrun.backends.slurm_queue import SlurmQueue
+from clusterrun.backends.local.queue import LocalQueue
+from clusterrun.backends.slurm.commands import SlurmError, Unreachable
+from clusterrun.backends.slurm.queue import SlurmQueue
+from clusterrun.backends.slurm.sbatch_input import target_cluster
 from clusterrun.probe.slot import CHANNEL_VARIABLE
-from clusterrun.runs.journal import Journal
-from clusterrun.runs.status import RunStatus
+from clusterrun.runs.journal.status import RunStatus
+from clusterrun.runs.journal.store import Journal
 
 
 def queue_for(status: RunStatus) -> Queue:

@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from clusterrun.cli import cluster, run_commands, setup_commands, view_commands
-from clusterrun.cli.arguments import examples
-from clusterrun.spec.errors import BadInput
+from clusterrun.cli.commands import cluster, getting_started, runs, viewing
+from clusterrun.cli.commands.arguments import examples
+from clusterrun.errors import BadInput
 
 app = typer.Typer(
     help="Keeps PyTorch training alive on SLURM: sees a hang, saves a checkpoint, resumes at a smaller batch.",
@@ -18,7 +18,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for commands in (run_commands, view_commands, setup_commands):
+for commands in (runs, viewing, getting_started):
     app.add_typer(commands.app)
 app.add_typer(cluster.app, name="cluster")
 

@@ -5,16 +5,16 @@ from __future__ import annotations
 import contextlib
 import time
 
-from clusterrun.backends.commands import SlurmError
+from clusterrun.backends.slurm.commands import SlurmError
+from clusterrun.backends.slurm.job_log import ending
 from clusterrun.backends.submission import queue_for
 from clusterrun.control.following import follow
 from clusterrun.control.reconcile import current_statuses, record_end
-from clusterrun.runs.journal import Journal
+from clusterrun.records.attempt import Cause, State
+from clusterrun.runs.journal.status import RunStatus
+from clusterrun.runs.journal.store import Journal
 from clusterrun.runs.layout import RunDir
 from clusterrun.runs.plans import read_plan
-from clusterrun.runs.records import Cause, State
-from clusterrun.runs.status import RunStatus
-from clusterrun.watchdog.endings import ending
 
 _END_SECONDS = 120
 

@@ -6,13 +6,13 @@ import contextlib
 import time
 from collections.abc import Iterator, Sequence
 
-from clusterrun.backends.commands import SlurmError
+from clusterrun.backends.slurm.commands import SlurmError
 from clusterrun.control.reconcile import current_statuses, with_queues
-from clusterrun.runs.journal import Journal
+from clusterrun.records.attempt import State
+from clusterrun.runs.journal.status import RunStatus
+from clusterrun.runs.journal.store import Journal
 from clusterrun.runs.layout import RunDir
-from clusterrun.runs.records import State
-from clusterrun.runs.status import RunStatus
-from clusterrun.watchdog.pulse import PERIOD_SECONDS, read_pulse
+from clusterrun.runs.live.supervisor_heartbeat import PERIOD_SECONDS, read_pulse
 
 _POLL_SECONDS = 0.2
 _SECONDS_PER_RUN = 0.02  # bounds the reads a second, however many runs there are

@@ -9,9 +9,9 @@ from pathlib import Path
 from clusterrun.backends.base import own_python
 from clusterrun.runs import registry
 from clusterrun.runs.layout import RunDir
-from clusterrun.spec.placeholders import fill_text
 from clusterrun.spec.plan import Plan
-from clusterrun.spec.script import render_local, render_sbatch
+from clusterrun.spec.sbatch.script import render_local, render_sbatch
+from clusterrun.spec.shell.placeholders import fill_text
 
 RUNS_FOLDER = "clusterrun-runs"
 

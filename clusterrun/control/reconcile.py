@@ -6,16 +6,16 @@ import contextlib
 from collections.abc import Iterable, Sequence
 
 from clusterrun.backends.base import Queue, QueuedJob
-from clusterrun.backends.commands import SlurmError
+from clusterrun.backends.slurm.commands import SlurmError
+from clusterrun.backends.slurm.job_log import OWN_LINE, ending, last_ending, logged_ending
 from clusterrun.backends.submission import queue_for, unrecorded_job
-from clusterrun.runs.journal import Busy, Journal
+from clusterrun.records.attempt import Action, Cause, Decision, Diagnosis, State
+from clusterrun.rules.diagnosis.signatures import Signatures
+from clusterrun.runs.abandoned import abandoned_outcome
+from clusterrun.runs.journal.status import RunStatus
+from clusterrun.runs.journal.store import Busy, Journal
 from clusterrun.runs.layout import RunDir
-from clusterrun.runs.records import Action, Cause, Decision, Diagnosis, State
-from clusterrun.runs.status import RunStatus
-from clusterrun.watchdog.closing import abandoned_outcome, last_ending
-from clusterrun.watchdog.endings import OWN_LINE, ending, logged_ending
-from clusterrun.watchdog.logs import read_log
-from clusterrun.watchdog.signatures import Signatures
+from clusterrun.runs.logs import read_log
 
 # For a job whose log says nothing: most often, it never started.
 _ENDINGS_BY_STATE = {

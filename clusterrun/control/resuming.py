@@ -6,19 +6,18 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from clusterrun.backends.commands import SlurmError
+from clusterrun.backends.slurm.commands import SlurmError
 from clusterrun.backends.submission import send
 from clusterrun.control.preparing import render, without_secrets
 from clusterrun.control.starting import failure, require_means, store
-from clusterrun.runs.journal import Journal
+from clusterrun.errors import BadInput
+from clusterrun.records.attempt import Batch, State
+from clusterrun.runs.journal.status import RunStatus
+from clusterrun.runs.journal.store import Journal
 from clusterrun.runs.layout import RunDir
-from clusterrun.runs.plans import read_plan
+from clusterrun.runs.plans import read_plan, rules_of
 from clusterrun.runs.provenance import changed_files, describe_changes, digest, read_provenance
-from clusterrun.runs.records import Batch, State
-from clusterrun.runs.status import RunStatus
-from clusterrun.spec.errors import BadInput
 from clusterrun.spec.plan import Plan, with_overrides
-from clusterrun.watchdog.launching import rules_of
 
 
 def resume(journal: Journal, overrides: Sequence[str]) -> tuple[str, ...]:

@@ -8,21 +8,21 @@ import shlex
 import shutil
 from pathlib import Path
 
-from clusterrun.backends.commands import SlurmError, Unreachable
-from clusterrun.backends.slurm_queue import slurm_is_installed
+from clusterrun.backends.slurm.commands import SlurmError, Unreachable
+from clusterrun.backends.slurm.queue import slurm_is_installed
 from clusterrun.backends.submission import send
 from clusterrun.control.preparing import RUNS_FOLDER, Submission
+from clusterrun.errors import BadInput
+from clusterrun.notify.url import check_url
+from clusterrun.records.attempt import Batch
 from clusterrun.runs import registry
 from clusterrun.runs.files import write_json
-from clusterrun.runs.journal import Journal
+from clusterrun.runs.journal.store import Journal
 from clusterrun.runs.layout import RunDir
 from clusterrun.runs.plans import write_plan
 from clusterrun.runs.provenance import record_provenance
-from clusterrun.runs.records import Batch
-from clusterrun.spec.errors import BadInput
-from clusterrun.spec.placeholders import fill_text
 from clusterrun.spec.plan import Plan
-from clusterrun.watchdog.notify_url import check_url
+from clusterrun.spec.shell.placeholders import fill_text
 
 
 def start(submission: Submission) -> None:

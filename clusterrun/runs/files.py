@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from clusterrun.spec.errors import BadInput
+from clusterrun.errors import BadInput
 
 VERSION = 1
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,11 @@ class RunDir:
         except OSError:
             return False
         return True
+
+    @property
+    def key(self) -> str:
+        """Stands for the run in the names of its node-local folders, and so marks its processes."""
+        return hashlib.sha256(os.fsencode(self.path)).hexdigest()[:12]
 
     @property
     def journal(self) -> Path:

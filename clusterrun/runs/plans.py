@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+import math
+
+from clusterrun.records.attempt import Route
+from clusterrun.rules.deadlines import Timeouts
+from clusterrun.rules.recovery import Rules
 from clusterrun.runs.files import read_json, write_json
 from clusterrun.runs.layout import RunDir
 from clusterrun.spec.plan import Plan
+from clusterrun.spec.shell.placeholders import uses
 
 
 def write_plan(run: RunDir, plan: Plan) -> None:
@@ -13,3 +19,30 @@ def write_plan(run: RunDir, plan: Plan) -> None:
 
 def read_plan(run: RunDir) -> Plan:
     return Plan.model_validate(read_json(run.plan)["plan"])
+
+
+def timeouts_of(plan: Plan) -> Timeouts:
+    watchdog = plan.job.watchdog
+    return Timeouts(
+        watchdog.step_timeout,
+        watchdog.pause_timeout,
+        watchdog.startup_timeout,
+        watchdog.busy_timeout,
+        longest_idle=plan.site.max_idle_seconds or math.inf,
+    )
+
+
+def rules_of(plan: Plan) -> Rules:
+    job = plan.job
+    return Rules(
+        via=job.recovery.via,
+        on_hang=job.recovery.on_hang,
+        max_retries=job.recovery.max_retries,
+        max_attempts=job.recovery.max_attempts,
+        least_size=job.batch.min,
+        size_multiple=job.world_size if job.batch.scope == "global" else 1,
+        allow_effective_change=job.batch.allow_effective_change,
+        passes_size=uses(job.command, job.env, "batch_size"),
+        passes_accumulation=uses(job.command, job.env, "accumulation"),
+        routes=(Route.RELAUNCH,) if plan.local else tuple(map(Route, plan.site.routes)),
+    )

@@ -8,10 +8,10 @@ import re
 import unicodedata
 from pathlib import Path
 
-from clusterrun.runs.journal import Journal
+from clusterrun.errors import BadInput
+from clusterrun.runs.journal.status import RunStatus
+from clusterrun.runs.journal.store import Journal
 from clusterrun.runs.layout import RunDir
-from clusterrun.runs.status import RunStatus
-from clusterrun.spec.errors import BadInput
 
 _ALPHABET = "23456789abcdefghjkmnpqrstuvwxyz"
 

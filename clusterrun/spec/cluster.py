@@ -7,11 +7,9 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BeforeValidator, Field, WithJsonSchema, field_validator
 
-from clusterrun.spec.directives import FROM_RESOURCES, RESERVED, Directives
-from clusterrun.spec.errors import Mistake
+from clusterrun.errors import Mistake
 from clusterrun.spec.job import Amounts, Resources
-from clusterrun.spec.sbatch_options import full_name
-from clusterrun.spec.values import (
+from clusterrun.spec.reading.values import (
     SCALAR,
     BashLines,
     Choice,
@@ -29,6 +27,8 @@ from clusterrun.spec.values import (
     to_line,
     to_list,
 )
+from clusterrun.spec.sbatch.directives import FROM_RESOURCES, RESERVED, Directives
+from clusterrun.spec.sbatch.options import full_name
 
 Route = Literal["relaunch", "requeue", "resubmit"]
 LoggedCause = Literal[

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from clusterrun.errors import BadInput, Mistake
 from clusterrun.spec.cluster import Cluster, Partition, Policy, Settings
-from clusterrun.spec.directives import MEMORY_DIRECTIVES
-from clusterrun.spec.documents import Document, read_document
-from clusterrun.spec.errors import BadInput, Mistake
-from clusterrun.spec.validation import validate
-from clusterrun.spec.values import choices
+from clusterrun.spec.reading.documents import Document, read_document
+from clusterrun.spec.reading.validation import validate
+from clusterrun.spec.reading.values import choices
+from clusterrun.spec.sbatch.directives import MEMORY_DIRECTIVES
 
 VARIABLE = "CLUSTERRUN_CLUSTER"
 SITE_FILE = Path("/etc/clusterrun/cluster.yaml")

@@ -7,10 +7,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, WithJsonSchema, field_validator, model_validator
 
-from clusterrun.spec.directives import Directives
-from clusterrun.spec.errors import Mistake
-from clusterrun.spec.placeholders import BUILT_IN
-from clusterrun.spec.values import (
+from clusterrun.errors import Mistake
+from clusterrun.spec.reading.values import (
     AMOUNT,
     SCALAR,
     BashLines,
@@ -34,6 +32,8 @@ from clusterrun.spec.values import (
     to_text,
     whole_number,
 )
+from clusterrun.spec.sbatch.directives import Directives
+from clusterrun.spec.shell.placeholders import BUILT_IN
 
 
 def _to_command(value: Any) -> str | tuple[str, ...]:

@@ -7,17 +7,17 @@ from typing import Any
 
 from pydantic import Field
 
-from clusterrun.spec.advice import advise
-from clusterrun.spec.checks import check_job, check_site
+from clusterrun.errors import Mistake
+from clusterrun.spec.checks.advice import advise
+from clusterrun.spec.checks.limits import breaches, missing_requirements, with_defaults
+from clusterrun.spec.checks.mistakes import check_job, check_site
+from clusterrun.spec.checks.policy import apply_policy
 from clusterrun.spec.cluster import ROUTES, Cluster, Partition, Route, Signature
 from clusterrun.spec.cluster_files import expand_path, load_cluster, unlisted_partition
-from clusterrun.spec.documents import Document, apply_overrides, read_document
-from clusterrun.spec.errors import Mistake
 from clusterrun.spec.job import Job
-from clusterrun.spec.limits import breaches, missing_requirements, with_defaults
-from clusterrun.spec.policy import apply_policy
-from clusterrun.spec.validation import validate
-from clusterrun.spec.values import Section, choices
+from clusterrun.spec.reading.documents import Document, apply_overrides, read_document
+from clusterrun.spec.reading.validation import validate
+from clusterrun.spec.reading.values import Section, choices
 
 
 class Site(Partition):

@@ -6,17 +6,17 @@ import sys
 from pathlib import Path
 
 from clusterrun.backends.base import Allocation
-from clusterrun.backends.local_allocation import LocalAllocation
-from clusterrun.backends.slurm_allocation import SlurmAllocation
-from clusterrun.runs.journal import Journal
+from clusterrun.backends.local.allocation import LocalAllocation
+from clusterrun.backends.slurm.allocation import SlurmAllocation
+from clusterrun.notify.sender import NotificationSender
+from clusterrun.runs.journal.store import Journal
 from clusterrun.runs.layout import RunDir
+from clusterrun.runs.live.supervisor_heartbeat import start_pulse
 from clusterrun.runs.plans import read_plan
 from clusterrun.watchdog.code_watch import CodeWatch
-from clusterrun.watchdog.fleet import collect_garbage_seldom
-from clusterrun.watchdog.notifying import Courier
-from clusterrun.watchdog.pulse import start_pulse
 from clusterrun.watchdog.supervisor import Supervisor
 from clusterrun.watchdog.tenure import Tenure
+from clusterrun.watchdog.workers import collect_garbage_seldom
 
 
 def main(run: RunDir) -> int:
@@ -28,7 +28,7 @@ def main(run: RunDir) -> int:
     else:
         allocation = SlurmAllocation(plan.job.tasks_per_node, plan.site.srun_args)
     tenure = Tenure(Journal(run), plan, allocation)
-    courier, code_watch = Courier(run, plan.job, takes_over=True), CodeWatch(tenure)
+    courier, code_watch = NotificationSender(run, plan.job, takes_over=True), CodeWatch(tenure)
     tenure.listeners += [courier.hear, code_watch.hear]
     start_pulse(run)
     try:

@@ -10,22 +10,23 @@ from clusterrun.backends.base import Step
 from clusterrun.probe.activity import Activity
 from clusterrun.probe.durations import format_duration
 from clusterrun.probe.slot import NONE
-from clusterrun.runs.heartbeats import Heartbeat, write_heartbeats
+from clusterrun.records.attempt import Cause, Diagnosis
+from clusterrun.records.heartbeat import Heartbeat
+from clusterrun.rules.deadlines import Deadlines, Verdict
+from clusterrun.rules.diagnosis.crashes import diagnose_crash, diagnose_victims, unless_the_disk_was_full
+from clusterrun.rules.diagnosis.evidence import Evidence
+from clusterrun.rules.diagnosis.hangs import diagnose_hang
+from clusterrun.rules.diagnosis.signatures import Signatures
+from clusterrun.rules.ranks import has_left
 from clusterrun.runs.layout import AttemptDir
-from clusterrun.runs.orders import Launch
-from clusterrun.runs.records import Cause, Diagnosis
+from clusterrun.runs.live.heartbeats import write_heartbeats
+from clusterrun.runs.live.orders import Launch
+from clusterrun.runs.logs import TAIL_BYTES, read_log
+from clusterrun.runs.plans import timeouts_of
 from clusterrun.watchdog import rescue
-from clusterrun.watchdog.crashes import diagnose_crash, diagnose_victims, unless_the_disk_was_full
-from clusterrun.watchdog.deadlines import Deadlines, Verdict
-from clusterrun.watchdog.fleet import Fleet
-from clusterrun.watchdog.hangs import diagnose_hang
-from clusterrun.watchdog.launching import timeouts_of
-from clusterrun.watchdog.logs import TAIL_BYTES, read_log
-from clusterrun.watchdog.ranks import has_left
 from clusterrun.watchdog.reporter import Reporter
-from clusterrun.watchdog.scene import Scene
-from clusterrun.watchdog.signatures import Signatures
 from clusterrun.watchdog.tenure import HANDOVER_SECONDS, Tenure
+from clusterrun.watchdog.workers import Workers
 from clusterrun.worker.scratch import sweep
 
 _PASS_SECONDS = 0.1
@@ -44,7 +45,7 @@ class LiveAttempt:
         self._tenure, self._folder, self._launch, self._step = tenure, folder, launch, step
         self._job = tenure.plan.job
         self._signatures = Signatures((row.cause, row.pattern) for row in tenure.plan.site.signatures)
-        self.fleet = Fleet(folder, launch.nodes, launch.tasks_per_node)
+        self.fleet = Workers(folder, launch.nodes, launch.tasks_per_node)
         self.reporter = Reporter(folder, tenure)
         self._deadlines = Deadlines(timeouts_of(tenure.plan), self.fleet.tasks, self.fleet.clock.now())
         self._verdict = self._deadlines.observe(self.fleet.clock.now(), [])
@@ -162,7 +163,7 @@ class LiveAttempt:
             fleet.poll()
         return None
 
-    def _scene(self, silent: dict[int, str]) -> Scene:
+    def _scene(self, silent: dict[int, str]) -> Evidence:
         ranks = self.fleet.ranks
         marks = {rank.task: rank.log_mark for rank in sorted(ranks, key=lambda rank: -rank.log_mark)}
         share = max(4096, min(TAIL_BYTES, _LOG_BUDGET_BYTES // self.fleet.tasks))
@@ -170,7 +171,7 @@ class LiveAttempt:
             task: read_log(self._folder.log(task), self._signatures, mark=mark, most_bytes=share)
             for task, mark in sorted(marks.items())
         }
-        return Scene(ranks, logs, read_log(self._folder.workers_log, self._signatures), silent=silent)
+        return Evidence(ranks, logs, read_log(self._folder.workers_log, self._signatures), silent=silent)
 
     def _record(self, diagnosis: Diagnosis) -> None:
         with contextlib.suppress(OSError):  # on a full disk the job must still be ended

@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import threading
 
-from clusterrun.runs.journal import Busy
+from clusterrun.runs.journal.status import Event
+from clusterrun.runs.journal.store import Busy
 from clusterrun.runs.provenance import changed_files, describe_changes, read_provenance
-from clusterrun.runs.status import Event
 from clusterrun.watchdog.tenure import Superseded, Tenure
 
 _LAST_WAIT_SECONDS = 2

@@ -6,12 +6,12 @@ import contextlib
 import time
 from collections.abc import Mapping, Sequence
 
-from clusterrun.backends.commands import SlurmError, Unreachable, sigterm_held_back
-from clusterrun.backends.inventory import try_script
-from clusterrun.backends.slurm_allocation import SlurmAllocation
+from clusterrun.backends.slurm.allocation import SlurmAllocation
+from clusterrun.backends.slurm.commands import SlurmError, Unreachable, sigterm_held_back
+from clusterrun.backends.slurm.inventory import try_script
 from clusterrun.backends.submission import queue_for, readmission, send
+from clusterrun.records.attempt import Cause, Route, State
 from clusterrun.runs.files import read_json
-from clusterrun.runs.records import Cause, Route, State
 from clusterrun.watchdog.tenure import Tenure
 
 _LONGEST_RETRY_SECONDS = 60

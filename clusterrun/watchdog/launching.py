@@ -3,59 +3,25 @@
 from __future__ import annotations
 
 import glob
-import hashlib
 import math
 import os
 import secrets
 from pathlib import Path
 
+from clusterrun.records.attempt import Batch
 from clusterrun.runs.layout import RunDir
-from clusterrun.runs.orders import Launch
-from clusterrun.runs.records import Batch, Route
+from clusterrun.runs.live.orders import Launch
 from clusterrun.spec.job import Job
-from clusterrun.spec.placeholders import fill_text, uses
 from clusterrun.spec.plan import Plan
-from clusterrun.watchdog.deadlines import Timeouts
-from clusterrun.watchdog.recovery import Rules
+from clusterrun.spec.shell.placeholders import fill_text
 from clusterrun.watchdog.resume_glob import Checkpoint, usable_checkpoints
 
 _HEARTBEAT_SECONDS = 1.0
 
 
-def run_key(run: RunDir) -> str:
-    return hashlib.sha256(os.fsencode(run.path)).hexdigest()[:12]
-
-
 def workdir(job: Job) -> Path:
     """`setup` may have changed it."""
     return Path(os.environ.get("CLUSTERRUN_WORKDIR") or job.workdir)
-
-
-def timeouts_of(plan: Plan) -> Timeouts:
-    watchdog = plan.job.watchdog
-    return Timeouts(
-        watchdog.step_timeout,
-        watchdog.pause_timeout,
-        watchdog.startup_timeout,
-        watchdog.busy_timeout,
-        longest_idle=plan.site.max_idle_seconds or math.inf,
-    )
-
-
-def rules_of(plan: Plan) -> Rules:
-    job = plan.job
-    return Rules(
-        via=job.recovery.via,
-        on_hang=job.recovery.on_hang,
-        max_retries=job.recovery.max_retries,
-        max_attempts=job.recovery.max_attempts,
-        least_size=job.batch.min,
-        size_multiple=job.world_size if job.batch.scope == "global" else 1,
-        allow_effective_change=job.batch.allow_effective_change,
-        passes_size=uses(job.command, job.env, "batch_size"),
-        passes_accumulation=uses(job.command, job.env, "accumulation"),
-        routes=(Route.RELAUNCH,) if plan.local else tuple(map(Route, plan.site.routes)),
-    )
 
 
 def checkpoints_of(job: Job, run: RunDir, damaged: list[str]) -> list[Checkpoint]:
@@ -104,7 +70,7 @@ def launch_for(
         "accumulation": batch.accumulation,
     }
     return Launch(
-        run_key=run_key(run),
+        run_key=run.key,
         attempt=attempt,
         token=secrets.token_hex(6),
         command=job.command,

@@ -8,14 +8,14 @@ import time
 from collections.abc import Iterator, Sequence
 
 from clusterrun.probe.activity import Activity
-from clusterrun.runs.heartbeats import Heartbeat
-from clusterrun.runs.journal import Busy
+from clusterrun.records.heartbeat import Heartbeat
+from clusterrun.rules.deadlines import Verdict
+from clusterrun.rules.progress import highest
+from clusterrun.runs.journal.event_text import LOADING_SECONDS
+from clusterrun.runs.journal.store import Busy
 from clusterrun.runs.layout import AttemptDir
-from clusterrun.runs.narrative import LOADING_SECONDS
-from clusterrun.runs.progress import Progress, write_progress
-from clusterrun.runs.timing import total_milliseconds
-from clusterrun.watchdog.deadlines import Verdict
-from clusterrun.watchdog.outcome import highest
+from clusterrun.runs.live.progress import Progress, write_progress
+from clusterrun.runs.live.timing import total_milliseconds
 from clusterrun.watchdog.tenure import Tenure
 
 _WRITE_SECONDS = 1.0

@@ -7,9 +7,9 @@ from collections.abc import Collection, Sequence
 from clusterrun.probe.activity import Activity
 from clusterrun.probe.durations import format_duration
 from clusterrun.probe.slot import NONE
-from clusterrun.runs.heartbeats import Heartbeat
-from clusterrun.watchdog.fleet import Fleet
-from clusterrun.watchdog.ranks import has_left
+from clusterrun.records.heartbeat import Heartbeat
+from clusterrun.rules.ranks import has_left
+from clusterrun.watchdog.workers import Workers
 
 _OUT_OF_REACH = (Activity.STOPPED, Activity.EXITED, Activity.UNSEEN)
 _MOST_TRIES = 3  # what stops one rank from saving mostly stops all
@@ -33,7 +33,7 @@ def worth_waiting_for_a_commit(ranks: Sequence[Heartbeat]) -> bool:
     return bool(training) and all(rank.rescuable_position == NONE for rank in training) and not _nothing_to_lose(ranks)
 
 
-def rescue(fleet: Fleet, seconds: float) -> str:
+def rescue(fleet: Workers, seconds: float) -> str:
     """Have the last finished step saved. Returns what stood in the way, if anything."""
     deadline, tried, obstacle = fleet.clock.now() + seconds, set[int](), ""
 
@@ -59,7 +59,7 @@ def rescue(fleet: Fleet, seconds: float) -> str:
     return f"the save took more than checkpoint.timeout ({format_duration(seconds)})"
 
 
-def save_before_stop(fleet: Fleet, seconds: float, step_seconds: float) -> str:
+def save_before_stop(fleet: Workers, seconds: float, step_seconds: float) -> str:
     """Ask for a checkpoint at the next step boundary. A program that doesn't get there soon is rescued instead."""
     deadline = fleet.clock.now() + seconds
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 import time
 
-from clusterrun.runs.records import Cause, Diagnosis
-from clusterrun.runs.status import RunStatus
-from clusterrun.spec.placeholders import fill_text
+from clusterrun.records.attempt import Cause, Diagnosis
+from clusterrun.rules.diagnosis.signatures import Signatures
+from clusterrun.runs.journal.status import RunStatus
+from clusterrun.runs.logs import read_log
+from clusterrun.spec.shell.placeholders import fill_text
 from clusterrun.watchdog import launching
-from clusterrun.watchdog.logs import read_log
-from clusterrun.watchdog.signatures import Signatures
 from clusterrun.watchdog.tenure import Tenure
 
 

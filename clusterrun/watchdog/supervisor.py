@@ -6,24 +6,25 @@ import contextlib
 import os
 from dataclasses import replace
 
-from clusterrun.backends.commands import SlurmError
-from clusterrun.backends.slurm_queue import SlurmQueue
+from clusterrun.backends.slurm.commands import SlurmError
+from clusterrun.backends.slurm.job_log import ending, last_ending
+from clusterrun.backends.slurm.queue import SlurmQueue
+from clusterrun.records.attempt import Cause, Decision, Diagnosis, Outcome, Route, State
+from clusterrun.rules.progress import measure
+from clusterrun.rules.recovery import MEMORY, Situation, decide
 from clusterrun.runs import usage
-from clusterrun.runs.orders import Orders, write_launch, write_orders
-from clusterrun.runs.records import Cause, Decision, Diagnosis, Outcome, Route, State
-from clusterrun.runs.status import RunStatus
+from clusterrun.runs.abandoned import abandoned_outcome
+from clusterrun.runs.journal.status import RunStatus
+from clusterrun.runs.live.orders import Orders, write_launch, write_orders
+from clusterrun.runs.plans import rules_of
 from clusterrun.watchdog import launching
 from clusterrun.watchdog.attempt import LiveAttempt
-from clusterrun.watchdog.closing import abandoned_outcome, last_ending
-from clusterrun.watchdog.endings import ending
-from clusterrun.watchdog.fleet import Fleet
 from clusterrun.watchdog.handover import hand_over
-from clusterrun.watchdog.outcome import measure
 from clusterrun.watchdog.ports import reserved_port
-from clusterrun.watchdog.recovery import MEMORY, Situation, decide
 from clusterrun.watchdog.resume_glob import Checkpoint
 from clusterrun.watchdog.staging import stage
 from clusterrun.watchdog.tenure import Superseded, Tenure
+from clusterrun.watchdog.workers import Workers
 
 _CONTINUES_ELSEWHERE = 75  # not 0, or a job that depends on this one would start too early
 _STRAGGLER_SILENCE_SECONDS = 3
@@ -34,7 +35,7 @@ class Supervisor:
     def __init__(self, tenure: Tenure) -> None:
         self._tenure, self._journal, self._plan = tenure, tenure.journal, tenure.plan
         self._run, self._job = tenure.journal.run, tenure.plan.job
-        self._rules = launching.rules_of(tenure.plan)
+        self._rules = rules_of(tenure.plan)
 
     def run(self) -> int:
         """The job's exit status."""
@@ -85,7 +86,7 @@ class Supervisor:
         attempts = self._journal.status().attempts
         if not attempts:
             return
-        fleet = Fleet(self._run.attempt(attempts[-1].number), attempts[-1].nodes, tasks_per_node=1)
+        fleet = Workers(self._run.attempt(attempts[-1].number), attempts[-1].nodes, tasks_per_node=1)
         fleet.order(end=True)
         give_up = fleet.clock.now() + _STRAGGLER_SECONDS
 

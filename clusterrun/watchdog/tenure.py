@@ -11,14 +11,14 @@ from dataclasses import replace
 from typing import Any
 
 from clusterrun.backends.base import Allocation, Facts
-from clusterrun.backends.commands import SlurmError
-from clusterrun.runs.journal import Journal
-from clusterrun.runs.narrative import describe
-from clusterrun.runs.records import Cause, Diagnosis
-from clusterrun.runs.status import Event, RunStatus
+from clusterrun.backends.slurm.commands import SlurmError
+from clusterrun.backends.slurm.job_log import OWN_LINE, ending, logged_ending
+from clusterrun.records.attempt import Cause, Diagnosis
+from clusterrun.runs.journal.event_text import describe
+from clusterrun.runs.journal.status import Event, RunStatus
+from clusterrun.runs.journal.store import Journal
 from clusterrun.spec.plan import Plan
-from clusterrun.watchdog.endings import OWN_LINE, ending, logged_ending
-from clusterrun.watchdog.reserve import Reserve
+from clusterrun.watchdog.disk_reserve import DiskReserve
 
 HANDOVER_SECONDS = 30
 _SIGNAL_PATIENCE_SECONDS = 1.5  # SLURM signals a job's steps one after another
@@ -39,7 +39,7 @@ class Tenure:
         self.log = journal.run.job_log(None if plan.local else allocation.job_id)
         self.log_offset = self.log.stat().st_size if self.log.exists() else 0
         self.listeners: list[Callable[[Event], None]] = []  # each hears every event, and must not block or raise
-        self.reserve = Reserve(journal.run.path / "reserve")
+        self.reserve = DiskReserve(journal.run.path / "reserve")
         self.signalled = False
         self._cancel_requested = False
         self._limit_seconds = self._ends_at = math.inf

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from clusterrun.probe.slot import CHANNEL_VARIABLE, JOB_VARIABLE
-from clusterrun.runs.orders import Launch
-from clusterrun.spec.placeholders import command_argv, fill_text
+from clusterrun.runs.live.orders import Launch
+from clusterrun.spec.shell.placeholders import command_argv, fill_text
 
 # What an enclosing run or launcher may have left behind.
 _STALE = (

@@ -12,10 +12,11 @@ from pathlib import Path
 
 import psutil
 
+from clusterrun.records.heartbeat import Heartbeat
 from clusterrun.runs.files import read_json
-from clusterrun.runs.heartbeats import Heartbeat, parse_heartbeats, write_heartbeats
 from clusterrun.runs.layout import AttemptDir
-from clusterrun.runs.orders import Launch, Orders, read_orders, write_orders
+from clusterrun.runs.live.heartbeats import parse_heartbeats, write_heartbeats
+from clusterrun.runs.live.orders import Launch, Orders, read_orders, write_orders
 
 _ALERT_SECONDS = 5  # after news, more is likely to follow: look for orders at every turn
 

@@ -13,10 +13,10 @@ import psutil
 
 from clusterrun.probe import slot as slots
 from clusterrun.probe.activity import Activity
-from clusterrun.runs.heartbeats import Heartbeat
-from clusterrun.runs.orders import Orders
+from clusterrun.records.heartbeat import Heartbeat
+from clusterrun.runs.live.orders import Orders
 from clusterrun.worker import gpus, tree
-from clusterrun.worker.effort import EffortMeter
+from clusterrun.worker.cpu_io import EffortMeter
 from clusterrun.worker.probed import Probed
 
 _SUMMED = (

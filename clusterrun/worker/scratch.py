@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 import clusterrun.probe
-from clusterrun.runs.orders import Launch
+from clusterrun.runs.live.orders import Launch
 from clusterrun.worker import tree
 
 

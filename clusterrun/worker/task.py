@@ -12,9 +12,9 @@ from pathlib import Path
 import psutil
 import submitit
 
-from clusterrun.runs.heartbeats import Heartbeat
+from clusterrun.records.heartbeat import Heartbeat
 from clusterrun.runs.layout import AttemptDir
-from clusterrun.runs.orders import Orders, read_launch
+from clusterrun.runs.live.orders import Orders, read_launch
 from clusterrun.worker import cgroup, tree
 from clusterrun.worker.environment import program_argv, program_environment
 from clusterrun.worker.node import Node

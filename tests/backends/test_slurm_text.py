@@ -7,16 +7,16 @@ import threading
 import pytest
 
 from clusterrun.backends.base import Facts
-from clusterrun.backends.commands import SlurmError, Unreachable, error_from
-from clusterrun.backends.sbatch import job_id_in, sbatch
-from clusterrun.backends.sbatch_input import exclusion, sbatch_environment, target_cluster
-from clusterrun.backends.slurm_allocation import SlurmAllocation, parse_facts
-from clusterrun.backends.slurm_queue import SlurmQueue
+from clusterrun.backends.slurm.allocation import SlurmAllocation, parse_facts
+from clusterrun.backends.slurm.commands import SlurmError, Unreachable, error_from
+from clusterrun.backends.slurm.queue import SlurmQueue
+from clusterrun.backends.slurm.sbatch import job_id_in, sbatch
+from clusterrun.backends.slurm.sbatch_input import exclusion, sbatch_environment, target_cluster
 from clusterrun.control.cancelling import cancel
 from clusterrun.control.reconcile import current_statuses
-from clusterrun.runs.journal import Journal
+from clusterrun.records.attempt import Batch
+from clusterrun.runs.journal.store import Journal
 from clusterrun.runs.layout import RunDir
-from clusterrun.runs.records import Batch
 
 
 class Commands:

@@ -17,7 +17,7 @@ from pathlib import Path
 from clusterrun.runs import registry
 from clusterrun.runs.files import append_line
 from clusterrun.runs.layout import RunDir
-from clusterrun.runs.progress import Progress, write_progress
+from clusterrun.runs.live.progress import Progress, write_progress
 from tests.support.waiting import until
 
 STEPPER = Path(__file__).with_name("stepper.py")

@@ -16,9 +16,9 @@ import typer
 import yaml
 
 from clusterrun import api
+from clusterrun.cli.commands.starters import copy_job, ready_made_jobs
 from clusterrun.cli.main import app
-from clusterrun.cli.starters import copy_job, ready_made_jobs
-from clusterrun.runs.extras import matching_torchaudio
+from clusterrun.optional_dependencies import matching_torchaudio
 from tests.cli.stage import STEPPER, paper_run
 
 ROOT = Path(__file__).parents[2]

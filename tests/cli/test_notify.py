@@ -5,9 +5,9 @@ import threading
 import psutil
 import pytest
 
+from clusterrun.notify import sender
 from clusterrun.runs.layout import RunDir
 from clusterrun.runs.plans import read_plan
-from clusterrun.watchdog import notifying
 from tests.cli.stage import hanging_job, stepper
 from tests.support.waiting import until
 
@@ -114,8 +114,8 @@ def test_a_notifier_that_hangs_is_ended_with_its_children(user, monkeypatch):
     run = user.submit(local=True, command="true", setup="false", notify="sleep 600 & echo $! > pid; wait")
     until(lambda: not run.processes())
     user.cli("status", run.path, env={"CLUSTERRUN_HOME": str(user.folder / "someone-else")})
-    monkeypatch.setattr(notifying, "PATIENCE_SECONDS", 3)
-    courier = notifying.Courier(RunDir(run.path), read_plan(run.dir).job)
+    monkeypatch.setattr(sender, "PATIENCE_SECONDS", 3)
+    courier = sender.NotificationSender(RunDir(run.path), read_plan(run.dir).job)
     courier.send_what_is_due()
     child = psutil.Process(int(until(lambda: told(user, "pid"))[0]))
     until(lambda: run.journal().events[-1]["event"] == "notifier_failed")

@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from clusterrun import api
-from clusterrun.cli.charts import round_ticks, thinned
-from clusterrun.cli.report import render_report
-from clusterrun.runs.progress import Progress, write_progress
+from clusterrun.cli.report.charts import round_ticks, thinned
+from clusterrun.cli.report.page import render_report
+from clusterrun.runs.live.progress import Progress, write_progress
 from tests.cli.stage import hanging_job, paper_run
 
 MARKUP = "</pre><script>document.title='run'</script><img src=x>"

@@ -3,7 +3,7 @@ import json
 import pytest
 
 import clusterrun
-from clusterrun.runs.sweeps import combinations, parse_axes
+from clusterrun.control.sweeps import combinations, parse_axes
 from tests.cli.stage import stepper
 from tests.support.waiting import until
 

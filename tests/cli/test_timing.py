@@ -3,10 +3,10 @@ from pathlib import Path
 
 import pytest
 
-from clusterrun.cli.time_use import TimeUse
-from clusterrun.runs import timing
-from clusterrun.runs.heartbeats import Heartbeat
-from clusterrun.runs.progress import Progress
+from clusterrun.cli.views.time_use import TimeUse
+from clusterrun.records.heartbeat import Heartbeat
+from clusterrun.runs.live import timing
+from clusterrun.runs.live.progress import Progress
 
 
 def ranks(*parts):

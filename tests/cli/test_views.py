@@ -8,8 +8,8 @@ import pytest
 
 import clusterrun
 from clusterrun import api
-from clusterrun.cli import glance
-from clusterrun.cli.log_files import start_of_last_lines
+from clusterrun.cli.views import summary
+from clusterrun.cli.views.log_files import start_of_last_lines
 from tests.cli.stage import Terminal, count_slurm_calls, hanging_job, paper_run, start_cli, stepper
 from tests.support.waiting import until
 
@@ -153,12 +153,12 @@ GLANCES = {
 def test_time_left(tmp_path, case):
     progress, expected = GLANCES[case]
     (run,) = api.recorded(paper_run(tmp_path, "paper-a", **progress).path)
-    assert (glance.step(run), glance.rate(run), glance.time_left(run)) == expected
+    assert (summary.step(run), summary.rate(run), summary.time_left(run)) == expected
 
 
 def test_a_stall_outweighs_the_last_event(tmp_path):
     paper_run(tmp_path, "paper-a", steps=100, stalled_seconds=40, quiet_seconds=40, deadline_seconds=60)
-    assert glance.last_event(api.recorded("paper")[0], now=2e9) == "no step for 40s; a hang in 20s"
+    assert summary.last_event(api.recorded("paper")[0], now=2e9) == "no step for 40s; a hang in 20s"
 
 
 def imports_of(user, *arguments):

@@ -8,19 +8,22 @@ import threading
 import pytest
 
 from clusterrun import api
-from clusterrun.cli import live, log_view, output, run_table, run_view
-from clusterrun.cli.arguments import complete_run
-from clusterrun.cli.destination import write_output
-from clusterrun.cli.explanation import explain
+from clusterrun.cli import output
+from clusterrun.cli.commands import watching
+from clusterrun.cli.commands.arguments import complete_run
+from clusterrun.cli.commands.output_file import write_output
 from clusterrun.cli.main import main
-from clusterrun.cli.rank_view import rank_lines
-from clusterrun.cli.report import render_report
-from clusterrun.cli.time_use import time_use
+from clusterrun.cli.report.page import render_report
+from clusterrun.cli.views import log_view, run_table, run_view
+from clusterrun.cli.views.explanation import explain
+from clusterrun.cli.views.rank_view import rank_lines
+from clusterrun.cli.views.time_use import time_use
+from clusterrun.errors import BadInput
 from clusterrun.probe.activity import Activity
-from clusterrun.runs.heartbeats import Heartbeat, write_heartbeats
-from clusterrun.runs.journal import Journal
-from clusterrun.runs.records import Action, Batch, Cause, Decision, Diagnosis, Outcome
-from clusterrun.spec.errors import BadInput
+from clusterrun.records.attempt import Action, Batch, Cause, Decision, Diagnosis, Outcome
+from clusterrun.records.heartbeat import Heartbeat
+from clusterrun.runs.journal.store import Journal
+from clusterrun.runs.live.heartbeats import write_heartbeats
 from tests.cli.stage import paper_run
 
 
@@ -64,7 +67,7 @@ def test_a_run_cancelled_while_torch_loads_was_not_blind(tmp_path, seconds, blin
     run = paper_run(tmp_path, "paper-a", seconds=seconds)
     beat(run, Heartbeat(0, 0))
     stop(run, Cause.CANCELLED, steps=0)
-    assert ("never saw the program" in live.ending(read(run))) == blind
+    assert ("never saw the program" in watching.ending(read(run))) == blind
 
 
 def test_a_rank_that_the_supervisor_ended_is_told_from_one_that_died(tmp_path):
@@ -82,7 +85,7 @@ def test_a_resume_that_fails_in_setup_is_not_blamed_on_the_attempt_before(tmp_pa
     run.attempt(1).log(0).write_text("rank's log")
     run.job_log("7").write_text("old job")
     stop(run)
-    assert "KeyError" in live.ending(read(run))
+    assert "KeyError" in watching.ending(read(run))
     assert logs(run, capsys).out == "rank's log"
 
     journal = Journal(run)
@@ -91,7 +94,7 @@ def test_a_resume_that_fails_in_setup_is_not_blamed_on_the_attempt_before(tmp_pa
     assert logs(run, capsys, job=True).out == "old job"
     run.job_log("8").write_text("setup failed")
     journal.append("finished", state="failed", reason="the script ended")
-    assert "KeyError" not in live.ending(read(run))
+    assert "KeyError" not in watching.ending(read(run))
     assert "Mend the error" not in explain(read(run))
     assert logs(run, capsys).out == logs(run, capsys, job=True).out == "setup failed"
     assert logs(run, capsys, job=True, attempt=1).out == "old job"

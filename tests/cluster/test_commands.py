@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from clusterrun.spec.plan import load_plan
-from clusterrun.spec.script import render_sbatch
+from clusterrun.spec.sbatch.script import render_sbatch
 from tests.support.waiting import until
 
 SITES = Path(__file__).parents[2] / "examples/sites"

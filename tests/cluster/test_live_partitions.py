@@ -2,10 +2,10 @@
 
 import pytest
 
+from clusterrun.admin.comparison import compare
+from clusterrun.admin.discover import draft_cluster_file
 from clusterrun.spec.cluster_files import load_cluster
-from clusterrun.spec.comparison import compare
-from clusterrun.spec.draft import draft_cluster_file
-from clusterrun.spec.live import parse_partitions
+from clusterrun.spec.live_partitions import parse_partitions
 
 SCONTROL = """\
 PartitionName=mixed AllowAccounts=asr,tts Default=YES MaxNodes=4 MaxTime=3-00:00:00 MinNodes=2 MaxCPUsPerNode=56 \

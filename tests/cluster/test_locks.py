@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from clusterrun.runs.lock_check import NoFlock, lock_problem
+from clusterrun.admin.lock_check import NoFlock, lock_problem
 
 
 def test_a_local_disk_locks_and_is_left_clean(tmp_path):

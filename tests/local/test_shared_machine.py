@@ -9,8 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from clusterrun.runs.orders import Orders, write_orders
-from clusterrun.watchdog.launching import run_key
+from clusterrun.runs.live.orders import Orders, write_orders
 from clusterrun.worker.scratch import sweep
 from tests.support.user import DONE, program, story
 from tests.support.waiting import until
@@ -20,7 +19,7 @@ as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a fol
 
 
 def scratch_of(run):
-    (folder,) = Path("/dev/shm").glob(f"clusterrun-{run_key(run.dir)}-*")
+    (folder,) = Path("/dev/shm").glob(f"clusterrun-{run.dir.key}-*")
     return folder
 
 

@@ -5,12 +5,13 @@ import multiprocessing
 
 import pytest
 
+from clusterrun.errors import BadInput
+from clusterrun.records.attempt import Action, Batch, Cause, Decision, Diagnosis, Outcome, Route
+from clusterrun.records.heartbeat import Heartbeat
 from clusterrun.runs.files import read_json, write_json
-from clusterrun.runs.heartbeats import Heartbeat, read_heartbeats, write_heartbeats
-from clusterrun.runs.journal import Busy, Journal
+from clusterrun.runs.journal.store import Busy, Journal
 from clusterrun.runs.layout import RunDir
-from clusterrun.runs.records import Action, Batch, Cause, Decision, Diagnosis, Outcome, Route
-from clusterrun.spec.errors import BadInput
+from clusterrun.runs.live.heartbeats import read_heartbeats, write_heartbeats
 
 
 @pytest.fixture

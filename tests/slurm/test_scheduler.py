@@ -10,7 +10,7 @@ import time
 import psutil
 import pytest
 
-from clusterrun.runs.journal import Journal
+from clusterrun.runs.journal.store import Journal
 from tests.support.experiment import assert_same_experiment
 from tests.support.user import DONE, Run, program, story
 from tests.support.waiting import until
@@ -253,7 +253,7 @@ def test_the_supervisor_killed(slurm, user):
 DIES_AROUND_SBATCH = """
 import os, signal, sys
 from clusterrun import api
-from clusterrun.backends import sbatch
+from clusterrun.backends.slurm import sbatch
 
 def dying(*arguments, real=sbatch.sbatch, **options):
     if sys.argv[1] == "after":

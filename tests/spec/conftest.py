@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from clusterrun.spec.errors import BadInput
+from clusterrun.errors import BadInput
 from clusterrun.spec.plan import load_plan
-from clusterrun.spec.script import render_local, render_sbatch
+from clusterrun.spec.sbatch.script import render_local, render_sbatch
 
 
 class Desk:

@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from clusterrun.spec.errors import BadInput
-from clusterrun.spec.placeholders import command_argv
-from clusterrun.spec.sbatch_import import import_sbatch
+from clusterrun.errors import BadInput
+from clusterrun.importer.convert import import_sbatch
+from clusterrun.spec.shell.placeholders import command_argv
 
 SCRIPTS = Path(__file__).parent / "scripts"
 

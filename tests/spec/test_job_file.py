@@ -10,10 +10,10 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from clusterrun.spec.errors import BadInput
+from clusterrun.errors import BadInput
 from clusterrun.spec.job import Job
 from clusterrun.spec.plan import Plan, load_plan, with_overrides
-from clusterrun.spec.validation import keys_of
+from clusterrun.spec.reading.validation import keys_of
 
 FULL = """\
 name: asr-é

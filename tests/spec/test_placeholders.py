@@ -7,8 +7,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from clusterrun.spec.errors import BadInput
-from clusterrun.spec.placeholders import command_argv, fill_text, uses
+from clusterrun.errors import BadInput
+from clusterrun.spec.shell.placeholders import command_argv, fill_text, uses
 
 SHOW = "printf '<%s>'"
 AWKWARD = "a  b 'c' \"d\" $(touch ran) `touch ran` $HOME * \\ ; é {v} !"
@@ -105,5 +105,5 @@ def test_uses():
 
 
 def test_a_worker_can_import_it_cheaply():
-    code = "import sys, clusterrun.spec.placeholders; print({'pydantic', 'yaml', 'jinja2'} & set(sys.modules))"
+    code = "import sys, clusterrun.spec.shell.placeholders; print({'pydantic', 'yaml', 'jinja2'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

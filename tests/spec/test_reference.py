@@ -9,10 +9,10 @@ import pytest
 import yaml
 
 from clusterrun.spec.cluster import Cluster, Settings
-from clusterrun.spec.directives import FROM_RESOURCES, RESERVED
 from clusterrun.spec.job import Job
+from clusterrun.spec.reading.validation import keys_of
+from clusterrun.spec.sbatch.directives import FROM_RESOURCES, RESERVED
 from clusterrun.spec.schema import cluster_schema, job_schema
-from clusterrun.spec.validation import keys_of
 
 ROOT = Path(__file__).parents[2]
 JOB_PAGE, CLUSTER_PAGE, ADMINS_PAGE = (

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from clusterrun.spec.errors import BadInput
+from clusterrun.errors import BadInput
 from clusterrun.spec.plan import load_plan
-from clusterrun.spec.script import render_local, render_sbatch
+from clusterrun.spec.sbatch.script import render_local, render_sbatch
 
 SITES = Path(__file__).parents[2] / "examples/sites"
 

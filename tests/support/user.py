@@ -11,11 +11,10 @@ import yaml
 from typer.testing import CliRunner
 
 from clusterrun.cli.main import app
-from clusterrun.runs.heartbeats import read_heartbeats
-from clusterrun.runs.journal import Journal
+from clusterrun.runs.journal.store import Journal
 from clusterrun.runs.layout import RunDir
-from clusterrun.runs.progress import read_history
-from clusterrun.watchdog.launching import run_key
+from clusterrun.runs.live.heartbeats import read_heartbeats
+from clusterrun.runs.live.progress import read_history
 from tests.support.waiting import until
 
 PROGRAMS = Path(__file__).parents[1] / "programs"
@@ -70,7 +69,7 @@ class Run:
         assert status["state"] == state, self.explain()
         assert done.exit_code == (state != "completed")
         until(lambda: not self.processes(), 30)
-        assert not list(Path("/dev/shm").glob(f"clusterrun-{run_key(self.dir)}-*"))
+        assert not list(Path("/dev/shm").glob(f"clusterrun-{self.dir.key}-*"))
         return status
 
     def explain(self):

@@ -6,13 +6,12 @@ import time
 from pathlib import Path
 
 import clusterrun
-from clusterrun.watchdog.fleet import Clock
 from clusterrun.watchdog.resume_glob import usable_checkpoints
+from clusterrun.watchdog.workers import Clock
 
 WALL_CLOCK = {"time", "time_ns", "now", "utcnow"}
 RECORDED = {"st_mtime", "st_mtime_ns", "st_ctime", "getmtime", "started_at", "created_at"}
 EXCUSED = {
-    "watchdog/pulse.py": "only that the text changes counts",
     "watchdog/reporter.py": "for the views",
     "watchdog/resume_glob.py": "only to tell that a file was written again",
 }
@@ -26,7 +25,7 @@ def reads_a_wall_clock(node):
 
 def test_no_code_that_decides_reads_a_wall_clock_or_a_files_time():
     root = Path(clusterrun.__file__).parent
-    packages = ("control", "watchdog", "backends", "worker", "probe", "training")
+    packages = ("control", "watchdog", "rules", "backends", "worker", "probe", "training")
     files = [file for package in packages for file in (root / package).rglob("*.py")]
     readers = [file for file in files if any(map(reads_a_wall_clock, ast.walk(ast.parse(file.read_text()))))]
     assert {str(file.relative_to(root)) for file in readers} == set(EXCUSED)

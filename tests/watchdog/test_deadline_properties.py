@@ -7,8 +7,8 @@ import random
 from dataclasses import dataclass
 
 from clusterrun.probe.activity import GRADIENT_SYNC, Activity
-from clusterrun.runs.heartbeats import Heartbeat
-from clusterrun.watchdog.deadlines import Deadlines, Timeouts
+from clusterrun.records.heartbeat import Heartbeat
+from clusterrun.rules.deadlines import Deadlines, Timeouts
 
 DEFAULTS = Timeouts(step=None, pause=900, startup=1800, busy=14400)
 PASSES = 150

@@ -3,14 +3,14 @@
 import pytest
 
 from clusterrun.probe.activity import DEVICE_SYNC, GRADIENT_SYNC, Activity
-from clusterrun.runs.heartbeats import Heartbeat
-from clusterrun.watchdog.crashes import diagnose_crash, diagnose_victims
-from clusterrun.watchdog.hangs import diagnose_hang
-from clusterrun.watchdog.logs import examine
-from clusterrun.watchdog.ranks import mark_device_waits, name_ranks
+from clusterrun.records.heartbeat import Heartbeat
+from clusterrun.rules.diagnosis.crashes import diagnose_crash, diagnose_victims
+from clusterrun.rules.diagnosis.evidence import Evidence
+from clusterrun.rules.diagnosis.hangs import diagnose_hang
+from clusterrun.rules.diagnosis.log_text import examine
+from clusterrun.rules.diagnosis.signatures import Signatures
+from clusterrun.rules.ranks import mark_device_waits, name_ranks
 from clusterrun.watchdog.rescue import choose_rescuer, worth_waiting_for_a_commit
-from clusterrun.watchdog.scene import Scene
-from clusterrun.watchdog.signatures import Signatures
 
 WAITING = {"activity": Activity.BACKWARD, "call": GRADIENT_SYNC}
 BARRIER = {"activity": Activity.COLLECTIVE, "call": "barrier"}
@@ -27,7 +27,7 @@ def scene(states, **more):
         fields = {"steps": 9, "started": True, "activity": Activity.EXITED, **state}
         logs[n] = examine([fields.pop("log", "")], Signatures(), earlier=[fields.pop("earlier", "")])
         ranks.append(Heartbeat(n, n, node=f"n{n}", **fields))
-    return Scene(ranks, logs, **more)
+    return Evidence(ranks, logs, **more)
 
 
 HANGS = {

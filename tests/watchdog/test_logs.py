@@ -5,10 +5,11 @@ import tracemalloc
 
 import pytest
 
-from clusterrun.runs.records import Cause
-from clusterrun.watchdog.endings import logged_ending
-from clusterrun.watchdog.logs import TAIL_BYTES, clean_lines, examine, read_log
-from clusterrun.watchdog.signatures import Signatures
+from clusterrun.backends.slurm.job_log import logged_ending
+from clusterrun.records.attempt import Cause
+from clusterrun.rules.diagnosis.log_text import clean_lines, examine
+from clusterrun.rules.diagnosis.signatures import Signatures
+from clusterrun.runs.logs import TAIL_BYTES, read_log
 
 LINES = {
     "out_of_memory": [

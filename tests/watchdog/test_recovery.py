@@ -4,11 +4,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from clusterrun.runs.heartbeats import Heartbeat
-from clusterrun.runs.records import Action, Batch, Cause, Diagnosis, Outcome, Route
-from clusterrun.runs.status import Attempt
-from clusterrun.watchdog.outcome import measure
-from clusterrun.watchdog.recovery import Rules, Situation, decide, shrink
+from clusterrun.records.attempt import Action, Attempt, Batch, Cause, Diagnosis, Outcome, Route
+from clusterrun.records.heartbeat import Heartbeat
+from clusterrun.rules.progress import measure
+from clusterrun.rules.recovery import Rules, Situation, decide, shrink
 from clusterrun.watchdog.tenure import stop_margin
 
 SHRINKS = {  # the batch, the rules, whether the program accumulates, and the new batch or why there is none

@@ -1,0 +1,1 @@
+"""SLURM as a backend. No other code calls a SLURM command."""

@@ -1,0 +1,153 @@
+"""SLURM as seen from inside a job."""
+
+from __future__ import annotations
+
+import os
+import re
+import subprocess
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from clusterrun.backends.base import Facts, Step
+from clusterrun.backends.slurm.clusters import directed_to, enclosing_cluster, is_remote
+from clusterrun.backends.slurm.commands import SlurmError, Unreachable, error_from, run_slurm, sigterm_held_back
+from clusterrun.backends.tasks import task_argv
+from clusterrun.runs.layout import AttemptDir
+
+_FIELDS = ("State", "TimeLeft", "TimeLimit", "PreemptTime", "RestartCnt")
+_RUNNING_STATES = ("RUNNING", "SUSPENDED", "CONFIGURING", "RESIZING", "SIGNALING", "STOPPED")
+_NEVER_STARTED = re.compile(r"Unable to (create step|confirm allocation|allocate resources)")
+_BUSY = re.compile(
+    r"nodes are busy|Immediate execution impossible|(temporarily|presently) disabled|ports are in use"
+    r"|Switch resources|Prolog",
+    re.IGNORECASE,
+)
+_BUSY_PATIENCE_SECONDS = 600
+
+
+class SlurmAllocation:
+    def __init__(self, tasks_per_node: int, srun_args: Sequence[str]) -> None:
+        self.job_id = os.environ["SLURM_JOB_ID"]
+        self.restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
+        # A job that was sent from another cluster may have inherited that cluster's SLURM_CONF.
+        self._remote = cluster if is_remote(cluster := enclosing_cluster()) else None
+        self._node_list = os.environ["SLURM_JOB_NODELIST"]
+        self.nodes = tuple(run_slurm("scontrol", "show", "hostnames", self._node_list, env=directed_to(None)).split())
+        self._tasks_per_node, self._srun_args = tasks_per_node, srun_args
+
+    def facts(self) -> Facts:
+        return parse_facts(self._describe("-O", ",".join(f"{name}:|" for name in _FIELDS)), self.restarts)
+
+    def start_workers(self, attempt: AttemptDir) -> Step:
+        argv = [*self._srun(self._tasks_per_node), *self._srun_args, *task_argv(attempt, self.job_id)]
+        return _Srun(argv, directed_to(self._remote) | {"SUBMITIT_EXECUTOR": "slurm"}, None, attempt.workers_log)
+
+    def start_on_each_node(self, argv: Sequence[str], env: Mapping[str, str], workdir: str, log: Path) -> Step:
+        return _Srun([*self._srun(1), "--label", *argv], directed_to(self._remote, env), workdir, log)
+
+    def requeue(self) -> None:
+        self._run("scontrol", "requeue", self.job_id)
+
+    def exclude(self, nodes: Sequence[str]) -> None:
+        """Only once the job is back in the queue."""
+        already = self._describe("-o", "%x").split()  # `-O ExcNodes` needs 24.05
+        self._run("scontrol", "update", f"JobId={self.job_id}", f"ExcNodeList={','.join([*already, *nodes])}")
+
+    def failed_nodes(self) -> tuple[str, ...]:
+        listing = self._run("sinfo", "-h", "-a", "-N", "-n", self._node_list, "-o", "%N %T", timeout=2)
+        rows = re.findall(r"^(\S+) (?:down|fail|\S*\*)", listing, re.MULTILINE)  # `*` marks a node that is silent
+        return tuple(dict.fromkeys(rows))
+
+    def _describe(self, *layout: str) -> str:
+        return self._run("squeue", "-h", "-t", "all", "-j", self.job_id, *layout)
+
+    def _run(self, *argv: str, timeout: float = 60) -> str:
+        with sigterm_held_back():
+            return run_slurm(*argv, env=directed_to(self._remote), timeout=timeout)
+
+    def _srun(self, tasks_per_node: int) -> list[str]:
+        cpus = os.environ.get("SLURM_CPUS_PER_TASK")
+        return [
+            "srun",
+            f"--nodes={len(self.nodes)}",
+            f"--ntasks={len(self.nodes) * tasks_per_node}",
+            f"--ntasks-per-node={tasks_per_node}",
+            *([f"--cpus-per-task={cpus}"] if cpus else []),  # 22.05 and 23.02 don't pass it on from sbatch
+            # MASTER_ADDR and the blame of a node rely on tasks in the order of `nodes`. From 26.05, `block` follows
+            # the network's topology instead.
+            f"--distribution=plane={tasks_per_node}",
+            "--export=ALL",  # or it follows the job's --export, and hides the setup from the command
+            # Whatever the site's defaults: when one task ends, the others may have a checkpoint to save.
+            "--kill-on-bad-exit=0",
+            "--wait=0",
+            "--immediate=5",  # an srun that waits through an outage goes on waiting for minutes after it
+        ]
+
+
+def parse_facts(listing: str, restarts: int) -> Facts:
+    """From squeue's `_FIELDS`. `restarts` is the count with which this allocation began."""
+    cells = [cell.strip() for cell in listing.strip().rpartition("\n")[2].split("|")]
+    if len(cells) < len(_FIELDS):
+        raise SlurmError("squeue does not list this job")
+    state, left, limit, preempt_time, restarts_now = cells[: len(_FIELDS)]
+    limit_seconds = _seconds(limit)
+    return Facts(
+        running=state in _RUNNING_STATES,
+        # INVALID stands both for less than no time and for more than a year.
+        seconds_left=0.0 if left == "INVALID" and limit_seconds else _seconds(left),
+        limit_seconds=limit_seconds,
+        cancelled=state == "CANCELLED",
+        preempted=preempt_time[:1].isdigit(),
+        requeued=int(restarts_now) > restarts,
+    )
+
+
+class _Srun:
+    """A step that is asked for again while the controller is away, or the last step has not yet let go."""
+
+    def __init__(self, argv: list[str], env: Mapping[str, str], workdir: str | None, log: Path) -> None:
+        self._argv, self._env, self._workdir, self._log = argv, env, workdir, log
+        self._give_up_at = time.monotonic() + _BUSY_PATIENCE_SECONDS
+        self._retries, self._killed = 0, False
+        self._start()
+
+    def _start(self) -> None:
+        self._retry_at: float | None = None
+        with self._log.open("wb") as log:
+            self._process = subprocess.Popen(
+                self._argv, env=self._env, cwd=self._workdir, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+            )
+
+    def poll(self) -> int | None:
+        status = self._process.poll()
+        if not status or self._killed:
+            return status
+        if self._retry_at is None:
+            if not self._worth_retrying():
+                return status
+            self._retry_at, self._retries = time.monotonic() + min(2**self._retries, 30), self._retries + 1
+        elif time.monotonic() >= self._retry_at:
+            self._start()
+        return None
+
+    def kill(self) -> None:
+        self._killed = True
+        self._process.terminate()  # srun passes this on as SIGKILL
+
+    def _worth_retrying(self) -> bool:
+        with self._log.open(errors="replace") as log:
+            words = log.read(4096)
+        if not _NEVER_STARTED.search(words):
+            return False
+        if isinstance(error_from(words), Unreachable):
+            return True
+        return bool(_BUSY.search(words)) and time.monotonic() < self._give_up_at
+
+
+def _seconds(text: str) -> float | None:
+    """From squeue's [days-][hours:]minutes:seconds."""
+    found = re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", text)
+    if not found:
+        return None
+    return float(sum(int(part or 0) * size for part, size in zip(found.groups(), (86400, 3600, 60, 1), strict=True)))

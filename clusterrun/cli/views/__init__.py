@@ -1,0 +1,1 @@
+"""Runs and clusters as text for a terminal."""

@@ -1,0 +1,123 @@
+"""A run in a few words, for every view. Pure."""
+
+from __future__ import annotations
+
+from clusterrun.cli import formatting
+from clusterrun.records.attempt import Action, Attempt, Cause, State
+from clusterrun.runs.journal.event_text import probe_is_blind
+from clusterrun.runs.journal.status import RunStatus
+
+_ROUTINE = (None, Cause.TIME_LIMIT, Cause.PREEMPTED, Cause.REQUEUED, Cause.CANCELLED)
+_STALL_SECONDS, _STALL_STEPS = 5, 5
+_ACTIONS = {Action.SHRINK: "shrank", Action.RESTART: "restarted", Action.EXCLUDE_NODE: "left the node"}
+
+
+def troubled(attempt: Attempt) -> bool:
+    return attempt.cause not in _ROUTINE
+
+
+def fatal_attempt(run: RunStatus) -> Attempt | None:
+    """The attempt that a run failed in. One that failed in `setup` has none, whatever attempts came before."""
+    last = run.attempts[-1] if run.attempts else None
+    return last if last and run.state is State.FAILED and last.ended_at == run.ended_at else None
+
+
+def step(run: RunStatus) -> str:
+    if run.step is None or (run.unseen and not run.step):
+        return "-"
+    total = run.progress and run.progress.total_position
+    return f"{run.step}/{total}" if total else str(run.step)
+
+
+def rate(run: RunStatus) -> str:
+    return formatting.rate(run.live_progress.steps_per_second if run.live_progress else None)
+
+
+def time_left(run: RunStatus) -> str:
+    """To the last step or, marked with <, to the time limit."""
+    if run.seconds_to_finish is not None:
+        return formatting.rough(run.seconds_to_finish)
+    limit = run.live_progress and run.live_progress.allocation_seconds_left
+    return f"<{formatting.rough(limit)}" if limit else "-"
+
+
+def batch(run: RunStatus) -> str:
+    return f"{run.batch.size}x{run.batch.accumulation}" if run.batch.size else "-"
+
+
+def flags(run: RunStatus) -> list[str]:
+    """`narrative.cautions`, short enough for a table."""
+    blind = "the probe never saw the program" if run.state.final else "the probe can't see the program"
+    found = {
+        "effective batch changed": run.effective_batch_changed,
+        blind: probe_is_blind(run),
+        "code changed": bool(run.code_change),
+    }
+    return [text for text, holds in found.items() if holds]
+
+
+def stall(run: RunStatus) -> str | None:
+    progress = run.live_progress
+    if not progress or not progress.steps or run.unseen:
+        return None
+    if progress.stalled_seconds < max(_STALL_SECONDS, _STALL_STEPS * progress.seconds / progress.steps / 2):
+        return None
+    text = f"no step for {formatting.rough(progress.stalled_seconds)}"
+    if progress.quiet_seconds < _STALL_SECONDS / 2:
+        return f"{text}, but visibly working"
+    if progress.deadline_seconds and progress.deadline_seconds > progress.quiet_seconds:
+        return f"{text}; a hang in {formatting.rough(progress.deadline_seconds - progress.quiet_seconds)}"
+    return text
+
+
+def progress_line(run: RunStatus) -> str:
+    progress = run.live_progress
+    if run.state is State.PENDING:
+        return waiting(run)
+    if not progress:
+        return "between attempts" if run.attempts and not run.open_attempt else "starting up"
+    if not progress.steps:
+        return f"no step yet, after {formatting.rough(progress.seconds)}"
+    parts = [f"step {step(run)}", *([rate(run)] if progress.steps_per_second else [])]
+    if run.seconds_to_finish is not None:
+        parts.append(f"{formatting.rough(run.seconds_to_finish)} to go")
+    if progress.allocation_seconds_left is not None:
+        parts.append(f"time limit in {formatting.rough(progress.allocation_seconds_left)}")
+    return ", ".join(filter(None, [*parts, *formatting.metrics(progress.metrics)[:4], stall(run)]))
+
+
+def waiting(run: RunStatus) -> str:
+    if run.local:
+        return "starting up"
+    return f"in the queue ({run.reason})" if run.reason not in ("", "None") else "in the queue"
+
+
+def last_event(run: RunStatus, now: float) -> str:
+    """What matters most now. A recovery outweighs the start that follows it."""
+    if run.state is State.PENDING:
+        return waiting(run)
+    if run.ended_at is not None:
+        return f"{formatting.rough(now - run.ended_at)} ago: {_ending(run)}"
+    if run.reason:
+        return run.reason
+    if run.open_attempt and run.open_attempt.diagnosis:
+        return run.open_attempt.diagnosis.summary
+    if stalled := stall(run):
+        return stalled
+    for attempt in reversed(run.attempts):
+        if attempt.ended_at:
+            return f"{formatting.rough(now - attempt.ended_at)} ago: {_recovery(attempt)}"
+    since = run.attempts[-1].started_at if run.attempts else run.events[-1]["time"]
+    return f"{formatting.rough(now - since)} ago: started"
+
+
+def _ending(run: RunStatus) -> str:
+    if run.state is not State.FAILED:
+        causes = [str(attempt.cause) for attempt in run.attempts[:-1] if attempt.cause]
+        return f"{run.state}, after {', '.join(dict.fromkeys(causes))}" if causes else str(run.state)
+    last = fatal_attempt(run)
+    return last.diagnosis.summary if last and last.diagnosis else run.reason
+
+
+def _recovery(attempt: Attempt) -> str:
+    return f"{attempt.cause}; {_ACTIONS.get(attempt.action or Action.STOP, 'resumed by hand')}"

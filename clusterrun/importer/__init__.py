@@ -1,0 +1,1 @@
+"""`import`: from an sbatch script to a job file."""

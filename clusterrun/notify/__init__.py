@@ -1,0 +1,1 @@
+"""Notifications: which events call for one, and how it is sent."""

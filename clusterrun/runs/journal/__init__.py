@@ -1,0 +1,1 @@
+"""The journal of a run, and the status that is read from it."""

@@ -1,0 +1,122 @@
+"""A run's status, and its JSON."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from clusterrun.records.attempt import Attempt, Batch, State
+from clusterrun.runs.files import VERSION
+from clusterrun.runs.live.progress import Progress
+
+Event = dict[str, Any]
+
+
+@dataclass
+class RunStatus:
+    run_dir: Path
+    id: str = ""
+    name: str = ""
+    local: bool = False
+    gpus: int = 0
+    created_at: float = 0.0
+    ended_at: float | None = None
+    sweep: str | None = None  # the id of the sweep that it is part of
+    variant: tuple[str, ...] = ()  # its own overrides in that sweep
+    overrides: tuple[str, ...] = ()
+    state: State = State.PENDING
+    reason: str = ""  # why it ended, or why it waits
+    batch: Batch = field(default_factory=lambda: Batch(None, 1))
+    effective_batch_changed: bool = False
+    attempts: list[Attempt] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)
+    code_change: str = ""  # in words, once an attempt has started on other code than was submitted
+    notifies: bool = False
+
+    # Not from the journal: the API adds what the supervisor last saw of the latest attempt.
+    progress: Progress | None = None
+    unseen: bool = False  # the probe can't see the program, or never did
+
+    cluster: str | None = None
+    job_ids: list[str] = field(default_factory=list)  # SLURM's, or the local backend's
+    submitting: bool = False  # `sbatch` was about to be called, and its outcome is not known
+    allocation: Event | None = None  # the last one that a supervisor started in
+    cancel_requested: bool = False
+    attempts_before_resume: int = 0  # `clusterrun resume` gives the run a fresh allowance
+    excluded_nodes: list[str] = field(default_factory=list)
+    bad_checkpoints: list[str] = field(default_factory=list)
+
+    @property
+    def job_id(self) -> str | None:
+        return self.job_ids[-1] if self.job_ids else None
+
+    @property
+    def slurm_job_id(self) -> str | None:
+        return None if self.local else self.job_id
+
+    @property
+    def open_attempt(self) -> Attempt | None:
+        return self.attempts[-1] if self.attempts and self.attempts[-1].ended_at is None else None
+
+    @property
+    def live_progress(self) -> Progress | None:
+        return self.progress if self.open_attempt and self.state is State.RUNNING else None
+
+    @property
+    def step(self) -> int | None:
+        """Over the whole run where the program tells it, else in the latest attempt."""
+        if self.progress is None:
+            return None
+        return self.progress.steps if self.progress.position is None else self.progress.position
+
+    @property
+    def seconds_to_finish(self) -> float | None:
+        progress = self.live_progress
+        if not (progress and progress.total_position and progress.position is not None and progress.steps_per_second):
+            return None
+        return max(0, progress.total_position - progress.position) / progress.steps_per_second
+
+    @property
+    def gpu_hours(self) -> float:
+        return sum(attempt.gpus * self.seconds_of(attempt) for attempt in self.attempts) / 3600
+
+    @property
+    def gpu_hours_lost(self) -> float:
+        return sum(attempt.gpus * attempt.outcome.lost_seconds for attempt in self.attempts) / 3600
+
+    def seconds_of(self, attempt: Attempt) -> float:
+        return self.progress.seconds if self.progress and attempt is self.open_attempt else attempt.outcome.seconds
+
+    def steps_of(self, attempt: Attempt) -> int:
+        return self.progress.steps if self.progress and attempt is self.open_attempt else attempt.outcome.steps
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "version": VERSION,
+            "id": self.id,
+            "name": self.name,
+            "state": self.state,
+            "reason": self.reason or None,
+            "run_dir": str(self.run_dir),
+            "slurm_job_id": self.slurm_job_id,
+            "created_at": self.created_at,
+            "batch_size": self.batch.size,
+            "accumulation": self.batch.accumulation,
+            "effective_batch_changed": self.effective_batch_changed,
+            "excluded_nodes": self.excluded_nodes,
+            "ended_at": self.ended_at,
+            "sweep": self.sweep,
+            "overrides": [*self.overrides, *self.variant],
+            "step": self.step,
+            "seconds_to_finish": self.seconds_to_finish,
+            "unseen": self.unseen,
+            "code_changed": bool(self.code_change),
+            "gpu_hours": self.gpu_hours,
+            "gpu_hours_lost": self.gpu_hours_lost,
+            "progress": asdict(self.live_progress) if self.live_progress else None,
+            "attempts": [
+                attempt.as_json() | {"steps": self.steps_of(attempt), "seconds": self.seconds_of(attempt)}
+                for attempt in self.attempts
+            ],
+        }

@@ -1,0 +1,24 @@
+"""Reads the end of a log, for a diagnosis. However long the log is, the cost is bounded."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from clusterrun.rules.diagnosis.log_text import Findings, clean_lines, examine
+from clusterrun.rules.diagnosis.signatures import Signatures
+
+TAIL_BYTES = 128 * 1024
+
+
+def read_log(path: Path, signatures: Signatures, *, mark: int = 0, most_bytes: int = TAIL_BYTES) -> Findings:
+    """`mark` is the log's size at the last progress: what the program printed before, it survived."""
+    try:
+        with path.open("rb") as file:
+            size = file.seek(0, os.SEEK_END)
+            start = file.seek(max(0, size - most_bytes))
+            tail = file.read(most_bytes)
+    except OSError:
+        return Findings()
+    cut = max(0, mark - start) if mark <= size else 0
+    return examine(clean_lines(tail[cut:]), signatures, earlier=clean_lines(tail[:cut]))

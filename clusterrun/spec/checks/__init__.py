@@ -1,0 +1,1 @@
+"""What is wrong with a job, or unwise, beyond the type of each key."""

@@ -1,0 +1,72 @@
+"""Whether a partition would take a job."""
+
+import os
+from collections.abc import Iterator
+
+from clusterrun.errors import Mistake
+from clusterrun.spec.cluster import Partition
+from clusterrun.spec.job import Job, Resources
+from clusterrun.spec.reading.units import format_memory, parse_memory, parse_time
+from clusterrun.spec.reading.values import choices
+from clusterrun.spec.sbatch.options import value_in_environment
+
+
+def with_defaults(job: Job, partition: Partition, name: str | None) -> Job:
+    """`job` is as its file gave it, so that what it left out can be told from what it set."""
+    own = job.resources.model_dump(exclude_unset=True)
+    defaults = partition.defaults.model_dump()
+    if job.sbatch.get("mem-per-cpu") or job.sbatch.get("mem-per-gpu"):
+        del defaults["memory"]
+    if job.sbatch.get("cpus-per-gpu"):
+        del defaults["cpus_per_task"]
+    resources = Resources.model_validate(defaults | own | {"partition": name})
+    if job.launch == "self" and resources.cpus_per_task and "cpus_per_task" not in own:
+        # A default is meant for one rank, and here one task holds all of a node's.
+        resources = resources.model_copy(update={"cpus_per_task": resources.cpus_per_task * resources.ranks_per_node})
+    return job.model_copy(update={"resources": resources})
+
+
+def breaches(job: Job, partition: Partition) -> Iterator[Mistake]:
+    asked, limits = job.resources, partition.limits
+    where = _where(job)
+
+    def over(key: str, allowed: object, rule: str = "allows") -> Mistake:
+        return Mistake(("resources", key), f"but {where} {rule} {allowed}.\nPass resources.{key}={allowed}.")
+
+    for key, least, most in (
+        ("nodes", limits.min_nodes, limits.nodes),
+        ("gpus_per_node", limits.min_gpus_per_node, limits.gpus_per_node),
+    ):
+        if most is not None and getattr(asked, key) > most:
+            yield over(key, most)
+        if least is not None and getattr(asked, key) < least:
+            yield over(key, least, "needs at least")
+    if asked.time and limits.time and parse_time(asked.time) > parse_time(limits.time):
+        yield over("time", limits.time)
+    if asked.memory and limits.memory and 0 < parse_memory(limits.memory) < parse_memory(asked.memory):
+        yield over("memory", format_memory(parse_memory(limits.memory)))
+    if limits.cpus_per_node and job.tasks_per_node > limits.cpus_per_node:
+        yield over("tasks_per_node", limits.cpus_per_node)
+    elif limits.cpus_per_node and (cpus := job.tasks_per_node * (asked.cpus_per_task or 1)) > limits.cpus_per_node:
+        yield Mistake(
+            "resources.cpus_per_task",
+            f"which makes {cpus} CPUs on a node, but {where} allows {limits.cpus_per_node}.\n"
+            f"Pass resources.cpus_per_task={limits.cpus_per_node // job.tasks_per_node}.",
+        )
+    if asked.gpus_per_node and asked.gpu_type and partition.gpu_types and asked.gpu_type not in partition.gpu_types:
+        yield Mistake("resources.gpu_type", f"which {where} lacks.\n{choices(asked.gpu_type, partition.gpu_types)}")
+
+
+def missing_requirements(job: Job, partition: Partition) -> Iterator[Mistake]:
+    for name in partition.require:
+        if name in Resources.model_fields:
+            section, given = "resources", getattr(job.resources, name)
+        else:
+            section, given = "sbatch", (partition.sbatch | job.sbatch).get(name)
+        if not (given or value_in_environment(name, os.environ)):
+            remedy = f"Add `{section}: {{{name}: ...}}`, or pass {section}.{name}=VALUE."
+            yield Mistake((section, name), f"but {_where(job)} requires it.\n{remedy}")
+
+
+def _where(job: Job) -> str:
+    return f"partition {job.resources.partition!r}" if job.resources.partition else "this cluster"

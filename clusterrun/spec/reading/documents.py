@@ -1,0 +1,117 @@
+"""A file's untyped values with their origins, and `key.path=value` overrides on top of them."""
+
+import copy
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from clusterrun.errors import BadInput, Mistake
+from clusterrun.spec.reading.text_files import read_text
+from clusterrun.spec.reading.yaml_text import LITERAL_SECTIONS, NULLS, Key, parse_yaml
+from clusterrun.spec.sbatch.options import full_name
+
+_FLAT_SECTIONS = (*LITERAL_SECTIONS, "sbatch")  # their keys may hold dots, and their values brackets
+_LONGEST_QUOTE = 100
+
+
+@dataclass(frozen=True)
+class Document:
+    path: Path
+    data: dict[str, Any]
+    lines: dict[Key, int] = field(default_factory=dict)
+    overridden: tuple[Key, ...] = ()
+
+    def get(self, key: Key) -> Any:
+        value: Any = self.data
+        for part in key:
+            if isinstance(value, dict):
+                value = value.get(part)
+            elif isinstance(value, list) and part.isdigit() and int(part) < len(value):
+                value = value[int(part)]
+            else:
+                return None
+        return value
+
+    def origin(self, key: Key) -> str:
+        """The file, and the key's line or the fact that an override set it."""
+        if any(key[: len(other)] == other[: len(key)] for other in self.overridden) and self.get(key) is not None:
+            return f"{self.path} (command line)"
+        return f"{self.path}:{line}" if (line := self.line(key)) else str(self.path)
+
+    def line(self, key: Key) -> int | None:
+        """The key's, or else that of the section that it would be in."""
+        return next((self.lines[key[:size]] for size in range(len(key), 0, -1) if key[:size] in self.lines), None)
+
+    def describe(self, key: Key, problem: str, fallback: object = None) -> str:
+        value = self.get(key)
+        if "notify" in key:
+            stated = "has a value (not shown, as it may be secret)"
+        elif value is not None:
+            stated = f"is {_quote(value)}"
+        else:
+            stated = "is not set" if fallback is None else f"is {fallback} by default"
+        return f"{self.origin(key)}: {'.'.join(key)} {stated}, {problem}"
+
+    def explain(self, mistake: Mistake, fallback: object = None) -> BadInput:
+        return BadInput(self.describe(mistake.key, str(mistake), fallback))
+
+
+def read_document(path: Path, *, example: str) -> Document:
+    text = read_text(path)
+    if re.match(r"#!.*sh\b", text) and re.search(r"^#SBATCH", text, re.MULTILINE):
+        raise BadInput(f"{path}: is an sbatch script, not YAML.\nConvert it with `clusterrun import {path}`.")
+    data, lines = parse_yaml(text, str(path))
+    if not isinstance(data, dict | None):
+        remedy = "Put a plain space after each colon" if ":" in text else "Write keys and values"
+        raise BadInput(f"{path}: holds no `key: value` lines.\n{remedy}, as in `{example}`.")
+    return Document(path, data or {}, lines)
+
+
+def apply_overrides(document: Document, overrides: Sequence[str]) -> Document:
+    data = copy.deepcopy(document.data)
+    keys = []
+    for override in overrides:
+        key, value = _parse_override(override)
+        section = data
+        for depth, part in enumerate(key[:-1], start=1):
+            if section.get(part) is None:
+                section[part] = {}
+            section = section[part]
+            if not isinstance(section, dict):
+                whole = ".".join(key[:depth])
+                raise BadInput(
+                    f"{document.path} (command line): {'.'.join(key)} can't be set, as {whole} has no keys.\n"
+                    f"Set all of it: {whole}=VALUE."
+                )
+        for spelling in [name for name in section if key[0] == "sbatch" and _same_directive(name, key[-1])]:
+            del section[spelling]
+        section[key[-1]] = value
+        keys.append(key)
+    return Document(document.path, data, document.lines, (*document.overridden, *keys))
+
+
+def _same_directive(first: str, second: str) -> bool:
+    requeue = {"requeue", "no-requeue"}
+    return full_name(first) == full_name(second) or {full_name(first), full_name(second)} == requeue
+
+
+def _parse_override(override: str) -> tuple[Key, Any]:
+    match = re.fullmatch(r"(\w[\w-]*(?:\.[\w-]+)*)=(.*)", override, re.DOTALL)
+    if not match:
+        shown = "one for notify" if "notify" in override or "://" in override else _quote(override)
+        raise BadInput(f"An override, {shown}, is not KEY=VALUE.\nWrite one like resources.nodes=2, without spaces.")
+    name, text = match.groups()
+    section, _, rest = name.partition(".")
+    if rest and section in _FLAT_SECTIONS:
+        return (section, rest), None if text in NULLS and section not in LITERAL_SECTIONS else text
+    key = tuple(name.split("."))
+    if re.fullmatch(r"\[(?!\[? ).*\]|\{\s*[\w\"'-]+:\s.*\}|\{\}", text, re.DOTALL):  # but not bash's `[ -f x ]`
+        return key, parse_yaml(f"{key[-1]}: {text}", f"the override of {name}")[0][key[-1]]
+    return key, None if text in NULLS else text
+
+
+def _quote(value: object) -> str:
+    text = value if isinstance(value, str) and re.fullmatch(r"[0-9]+", value) else repr(value)
+    return text if len(text) <= _LONGEST_QUOTE else f"{text[:_LONGEST_QUOTE]}..."

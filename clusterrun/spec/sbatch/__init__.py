@@ -1,0 +1,1 @@
+"""sbatch's options and directives, and the script that a plan becomes."""

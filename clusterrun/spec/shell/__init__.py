@@ -1,0 +1,1 @@
+"""Bash as text: its quoting, its statements, and the placeholders in a command."""

@@ -1,0 +1,102 @@
+"""Fills `{batch_size}` and its kin into a command or a value. Standard library only: every worker imports it."""
+
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+
+from clusterrun.errors import BadInput
+from clusterrun.spec.shell.bash_text import Context, contexts, skeleton
+
+ALWAYS = ("batch_size", "accumulation", "run_dir", "attempt", "node_rank")
+OF_CHECKPOINT = ("checkpoint", "checkpoint_number", "checkpoint_number_next")
+RESUME_ARGS = "{resume_args}"  # marks where `resume.args` go, if not at the end
+BUILT_IN = (*ALWAYS, *OF_CHECKPOINT, "resume_args")
+
+_PLACEHOLDER = re.compile(r"(?<!\$)\{([A-Za-z_][A-Za-z0-9_]*)\}")
+_PLAIN = re.compile(r"[A-Za-z0-9_./:+-]+")
+_REFERENCES = {
+    Context.CODE: '"${%s}"',
+    Context.NESTED: '"${%s}"',
+    Context.DOUBLE: "${%s}",
+    Context.DOCUMENT: "${%s}",
+    Context.SINGLE: "'\"${%s}\"'",
+    Context.ANSI: "'\"${%s}\"$'",
+}
+
+
+def names_in(text: str) -> list[str]:
+    """Every word in braces, whether or not it is a placeholder."""
+    return _PLACEHOLDER.findall(text)
+
+
+def code_of(command: str | Sequence[str]) -> str:
+    """The command as one string, without its comments."""
+    if not isinstance(command, str):
+        return shlex.join(command)
+    return "".join(char for char, mark in zip(command, contexts(command), strict=True) if mark is not Context.COMMENT)
+
+
+def uses(command: str | Sequence[str], env: Mapping[str, str], name: str) -> bool:
+    """Whether the program is given `{name}`, or its command names the variable `CLUSTERRUN_NAME`."""
+    code = code_of(command)
+    if re.search(rf"\bCLUSTERRUN_{re.escape(name.upper())}\b", code):
+        return True
+    return any(name in names_in(text) for text in (code, *env.values()))
+
+
+def fill_text(text: str, values: Mapping[str, str]) -> str:
+    return _PLACEHOLDER.sub(lambda match: values.get(match[1], match[0]), text)
+
+
+def command_argv(command: str | Sequence[str], values: Mapping[str, str], extra_args: str = "") -> list[str]:
+    """What to execute. Each value stays text, and one word."""
+    if isinstance(command, str):
+        return ["bash", "-c", _fill_script(_with_arguments(command, extra_args), values)]
+    words = list(command)
+    at = words.index(RESUME_ARGS) if RESUME_ARGS in words else len(words)
+    words[at : at + 1] = shlex.split(extra_args)
+    return [fill_text(word, values) for word in words]
+
+
+def end_of_arguments(script: str) -> int:
+    """Where a further argument goes: after the last command's last word, and before a closing `| tee`."""
+    code = skeleton(script).rstrip(" \t\n;")
+    if tee := re.search(r"(?<!\|)\|&?\s*tee\b(?:[^|;&\n]|>&)*\Z", code):
+        code = code[: tee.start()].rstrip()
+    return len(code)
+
+
+def _with_arguments(script: str, arguments: str) -> str:
+    if "resume_args" in names_in(code_of(script)):
+        return script.replace(RESUME_ARGS, arguments)
+    if not arguments:
+        return script
+    at = end_of_arguments(script)
+    rest = "" if script[at:].strip() == "\\" else script[at:]  # bash would pass a last backslash on as a word
+    return f"{script[:at]} {arguments}{rest}"
+
+
+def _fill_script(script: str, values: Mapping[str, str]) -> str:
+    """A value that bash could read as syntax goes through a variable, whose contents bash never parses."""
+    marks = contexts(script)
+    variables: dict[str, str] = {}
+
+    def replace(match: re.Match[str]) -> str:
+        name, context = match[1], marks[match.start()]
+        if name not in values or context in (Context.COMMENT, Context.ESCAPED):
+            return match[0]
+        value = values[name]
+        # Even plain digits would join `$NAME{attempt}`, or make a file descriptor of `{attempt}>log`.
+        joins = re.search(r"\$\w+\Z", script[: match.start()]) or script.startswith(("<", ">"), match.end())
+        if _PLAIN.fullmatch(value) and not (joins and context in _REFERENCES):
+            return value
+        if context is Context.LITERAL_DOCUMENT and "\n" not in value:
+            return value
+        if context not in _REFERENCES:
+            place = "arithmetic" if context is Context.ARITHMETIC else "a quoted here-document"
+            raise BadInput(f"{match[0]} stands in {place}, where {value!r} can't stay text.\nPass it through `env`.")
+        variables[f"_clusterrun_{name}"] = value
+        return _REFERENCES[context] % f"_clusterrun_{name}"
+
+    filled = _PLACEHOLDER.sub(replace, script)
+    return "".join(f"{name}={shlex.quote(value)}; " for name, value in variables.items()) + filled
