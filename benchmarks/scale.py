@@ -6,7 +6,6 @@ import contextlib
 import gc
 import io
 import os
-import signal
 import time
 from collections.abc import Iterator
 from dataclasses import replace
@@ -17,15 +16,17 @@ from clusterrun import api
 from clusterrun.backends.local.allocation import LocalAllocation
 from clusterrun.backends.local.queue import JOB_VARIABLE
 from clusterrun.probe.activity import GRADIENT_SYNC, Activity
-from clusterrun.records.attempt import Batch, Cause
+from clusterrun.records import events
+from clusterrun.records.batch import Batch
+from clusterrun.records.causes import Cause
 from clusterrun.records.heartbeat import Heartbeat
-from clusterrun.runs.journal.store import Journal
 from clusterrun.runs.layout import AttemptDir
 from clusterrun.runs.live.heartbeats import write_heartbeats
 from clusterrun.runs.live.orders import Orders, read_orders
+from clusterrun.watchdog.allocation_watch import AllocationWatch
 from clusterrun.watchdog.attempt import LiveAttempt
 from clusterrun.watchdog.launching import launch_for
-from clusterrun.watchdog.tenure import Tenure
+from clusterrun.watchdog.owned_journal import OwnedJournal
 from clusterrun.watchdog.workers import collect_garbage_seldom
 
 NODES, RANKS_A_NODE = 2048, 8
@@ -106,22 +107,26 @@ def supervise(folder: Path, nodes: int, healthy_turns: int, fault: Cause) -> tup
     submission = api.prepare(folder / "job.yaml", resources, local=True, run_dir=folder)
     run, plan, batch = submission.run, submission.plan, Batch(None, 1)
     os.environ[JOB_VARIABLE] = "simulated"
-    allocation, journal = LocalAllocation(nodes, RANKS_A_NODE), Journal(run)
-    journal.append("allocated", job_id=allocation.job_id, restarts=0, log_offset=0)
-    journal.append("attempt_started", number=1, batch=batch, nodes=allocation.nodes, checkpoint="")
+    allocation = LocalAllocation(run, nodes, RANKS_A_NODE)
+    journal = OwnedJournal(run, allocation)
+    for event in (
+        events.Created(submission.id, "scale", local=True, gpus=0, batch=batch),
+        events.Submitting(None),
+        events.Submitted(allocation.job_id),
+        events.Allocated(allocation.job_id, restarts=0, log_offset=0),
+        events.AttemptStarted(1, batch, allocation.nodes, checkpoint=""),
+    ):
+        journal.store.append(event)
     launch = launch_for(plan, run, attempt=1, batch=batch, nodes=allocation.nodes, port=0, checkpoint=None)
-    tenure = Tenure(journal, plan, allocation)
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a supervisor takes both over
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
     run.attempt(1).create()
     workers = SimulatedWorkers(run.attempt(1), nodes, healthy_turns, fault)
-    attempt = LiveAttempt(tenure, run.attempt(1), launch, workers)
-    attempt.fleet.rest = workers.take_turn
+    attempt = LiveAttempt(plan, journal, AllocationWatch(allocation, journal, plan.job), launch, workers)
+    attempt.workers.rest = workers.take_turn
     with contextlib.redirect_stdout(io.StringIO()), contextlib.ExitStack() as undo:
         undo.callback(gc.set_threshold, *gc.get_threshold())
         collect_garbage_seldom()  # as the supervisor's process does
-        diagnosis = attempt.run()
+        diagnosis = attempt.watch()
     workers.end_pass()
     if not diagnosis or (diagnosis.cause, diagnosis.culprit_ranks) != (fault, (CULPRIT,)):
         raise RuntimeError(f"{fault} on rank {CULPRIT} was diagnosed as {diagnosis}")

@@ -14,7 +14,9 @@ from pathlib import Path
 
 from benchmarks.results import Figure
 from clusterrun.probe.activity import GRADIENT_SYNC, Activity
-from clusterrun.records.attempt import Action, Attempt, Batch, Diagnosis, Outcome, Route
+from clusterrun.records.attempt import Attempt, Diagnosis, Outcome
+from clusterrun.records.batch import Batch
+from clusterrun.records.decisions import Action, Route
 from clusterrun.records.heartbeat import Heartbeat
 from clusterrun.rules.deadlines import Deadlines, Timeouts
 from clusterrun.rules.diagnosis.crashes import diagnose_crash
@@ -22,7 +24,7 @@ from clusterrun.rules.diagnosis.evidence import Evidence
 from clusterrun.rules.diagnosis.hangs import diagnose_hang
 from clusterrun.rules.diagnosis.log_text import examine
 from clusterrun.rules.diagnosis.signatures import Signatures
-from clusterrun.rules.recovery import Rules, Situation, decide
+from clusterrun.rules.recovery import Policy, Situation, decide
 from clusterrun.spec.job import Watchdog
 
 MINUTE, HOUR, DAY = 60, 3600, 86400
@@ -38,7 +40,7 @@ SAVE_EVERY_SECONDS, SAVE_SECONDS = 15 * MINUTE, 30
 STARTUP_SECONDS = 3 * MINUTE
 QUEUE_SECONDS = 5 * MINUTE
 FIXED_TIMEOUT_SECONDS = 10 * MINUTE
-RULES = Rules(max_attempts=10_000)  # the default would end the larger runs
+RULES = Policy(max_attempts=10_000)  # the default would end the larger runs
 BATCH = Batch(None, 1)  # none of these failures is about memory
 
 

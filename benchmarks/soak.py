@@ -17,7 +17,9 @@ from typing import Any
 
 import clusterrun
 from benchmarks.workspace import complete, processes_in, program, submit, until, workspace
-from clusterrun.records.attempt import Attempt, Cause, State
+from clusterrun.records.attempt import Attempt
+from clusterrun.records.causes import Cause
+from clusterrun.records.state import State
 from clusterrun.runs.journal.status import RunStatus
 from clusterrun.runs.layout import RunDir
 
@@ -82,13 +84,8 @@ def start(folder: Path, faults: list[Fault]) -> RunDir:
 
 def soak(folder: Path, faults: list[Fault], reference: list[float]) -> Report:
     run = start(folder, faults)
-    while True:
-        status = clusterrun.wait(run.path)
-        struck = {line["attempt"]: fault for line, fault in zip(_lines(folder, "fired"), faults, strict=False)}
-        last = struck.get(len(status.attempts))
-        if status.state is State.COMPLETED or not last or last.kind != "kill_supervisor":
-            break
-        clusterrun.resume(run.path)  # nothing restarts a local supervisor but its user
+    status = clusterrun.wait(run.path)
+    struck = {line["attempt"]: fault for line, fault in zip(_lines(folder, "fired"), faults, strict=False)}
 
     report = Report(other_restarts=len(status.attempts) - len(struck) - 1)
     for number, fault in struck.items():

@@ -9,7 +9,7 @@ _HOMES = {
     "phase": "clusterrun.probe.program",
     "BadInput": "clusterrun.errors",
     "RunStatus": "clusterrun.runs.journal.status",
-    "State": "clusterrun.records.attempt",
+    "State": "clusterrun.records.state",
     **dict.fromkeys(("submit", "sweep", "status", "statuses", "follow", "wait", "cancel", "resume"), "clusterrun.api"),
 }
 
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from clusterrun.errors import BadInput as BadInput
     from clusterrun.probe.program import beat as beat
     from clusterrun.probe.program import phase as phase
-    from clusterrun.records.attempt import State as State
+    from clusterrun.records.state import State as State
     from clusterrun.runs.journal.status import RunStatus as RunStatus
 else:
 

@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from clusterrun.control import following
+from clusterrun.control.lookup import read_status
 from clusterrun.control.reconcile import current_statuses
 from clusterrun.control.sweeps import combinations
 from clusterrun.errors import BadInput
 from clusterrun.notify.sender import tell_of_unattended_end
-from clusterrun.records.attempt import State
+from clusterrun.records.state import State
 from clusterrun.runs import registry
 from clusterrun.runs.journal.status import RunStatus
 from clusterrun.runs.journal.store import Journal
@@ -97,7 +98,7 @@ def start_all(submissions: Sequence[Submission]) -> list[RunStatus]:
 
 
 def status(run: Run) -> RunStatus:
-    return _filled_in(current_statuses([_find(run)])[0])
+    return _filled_in(_unless_unreadable(current_statuses([_find(run)])[0]))
 
 
 def statuses(runs: Sequence[Run] | AnyPath | None = None) -> list[RunStatus]:
@@ -106,23 +107,26 @@ def statuses(runs: Sequence[Run] | AnyPath | None = None) -> list[RunStatus]:
         runs = recorded(runs)
     if runs is not None:
         return [_filled_in(each) for each in current_statuses(map(_find, runs))]
-    found = current_statuses(registry.all_runs().values())
-    return sorted(map(_filled_in, found), key=lambda each: each.created_at)
+    found = current_statuses(registry.all_runs(lost_too=True).values())
+    listed = [each for each in found if each.job_ids or not each.folder_lost]  # without its job, it was just deleted
+    return sorted(map(_filled_in, listed), key=lambda each: each.created_at)
 
 
 def recorded(name: AnyPath) -> list[RunStatus]:
     """The runs of a sweep, or the one run, that `name` stands for, as last recorded. It never asks SLURM."""
-    return [add_progress(Journal(run).status()) for run in registry.find_sweep(name) or [registry.find(name)]]
+    if members := registry.find_sweep(name):
+        return [add_progress(read_status(run)) for run in members]
+    return [add_progress(_unless_unreadable(read_status(registry.find(name))))]
 
 
 def follow(run: Run) -> Iterator[RunStatus]:
     """The run's status a few times a second, until it has ended."""
-    return map(_filled_in, following.follow(_find(run)))
+    return map(_filled_in, following.follow(_find_whole(run)))
 
 
 def follow_all(runs: Sequence[Run]) -> Iterator[list[RunStatus]]:
     settled: dict[Path, RunStatus] = {}  # what has ended is not read again
-    for current in following.follow_all([_find(run) for run in runs]):
+    for current in following.follow_all([_find_whole(run) for run in runs]):
         fresh = [each if settled.get(each.run_dir) is each else _filled_in(each) for each in current]
         settled = {each.run_dir: each for each in fresh if each.state.final}
         yield fresh
@@ -148,20 +152,20 @@ def cancel_all(runs: Sequence[Run]) -> list[RunStatus]:
     # Unlike an executor's, this pool's threads don't hold Ctrl-C up until every checkpoint is written.
     from multiprocessing.pool import ThreadPool
 
-    paths = [_find(run).path for run in runs]
+    found = [read_status(_find(run)) for run in runs]
     # Those that wait go first, or they would start in the room that the others leave.
-    for path in paths:
-        if Journal(RunDir(path)).status().state is State.PENDING:
-            cancel(path)
+    for each in found:
+        if each.state is State.PENDING:
+            cancel(each)
     with ThreadPool(_CANCELLED_AT_ONCE) as pool:
-        return pool.map(cancel, paths, chunksize=1)
+        return pool.map(cancel, found, chunksize=1)
 
 
 def resume(run: Run, overrides: Overrides = (), *, warn: Callable[[str], object] | None = None) -> RunStatus:
     """Start a run that failed or was cancelled again, from its checkpoints."""
     from clusterrun.control import resuming
 
-    journal = Journal(_find(run))
+    journal = Journal(_find_whole(run))
     current_statuses([journal.run])  # records an end that the journal lacks
     texts = resuming.resume(journal, _words(overrides))
     if warn is None:
@@ -178,7 +182,22 @@ def _warn_the_caller(texts: Iterable[str]) -> None:
 
 
 def _find(run: Run) -> RunDir:
-    return RunDir(run.run_dir) if isinstance(run, RunStatus) else registry.find(run)
+    return RunDir(run.run_dir, run.id) if isinstance(run, RunStatus) else registry.find(run)
+
+
+def _find_whole(run: Run) -> RunDir:
+    """For what can't be done without the run's folder."""
+    found = _find(run)
+    if not found.journal.exists():
+        raise BadInput(f"{found.id} has lost its folder, {found.path}. Put that back, or cancel the run.")
+    return found
+
+
+def _unless_unreadable(run: RunStatus) -> RunStatus:
+    """In a list such a run is only marked. Whoever asks for it alone is told why there is no answer."""
+    if run.state is State.UNKNOWN and not run.folder_lost:
+        raise BadInput(run.reason)
+    return run
 
 
 def _filled_in(run: RunStatus) -> RunStatus:

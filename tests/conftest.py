@@ -14,7 +14,7 @@ _NOT_INHERITED = ("CLUSTERRUN_", "SLURM_", "SBATCH_", "PYTHONDONTWRITEBYTECODE")
 
 def pytest_collection_modifyitems(items):
     """The scheduler's tests mostly wait. Left for the end, they would leave the cores idle."""
-    items.sort(key=lambda item: item.path.name != "test_scheduler.py")
+    items.sort(key=lambda item: item.path.name not in ("test_scheduler.py", "test_life_cycle.py"))
 
 
 @pytest.fixture(autouse=True)

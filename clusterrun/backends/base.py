@@ -1,4 +1,8 @@
-"""What the two backends have in common."""
+"""What a backend offers: a `Queue` to the commands outside a job, and an `Allocation` to the supervisor inside it.
+
+SLURM is one backend, and this machine (`--local`) the other. Every method that asks the scheduler may raise
+`SchedulerError`.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from clusterrun.records.attempt import Diagnosis
+from clusterrun.records.causes import Cause
 from clusterrun.runs.layout import AttemptDir, RunDir
 
 # squeue shows a flag, such as COMPLETING, in place of the state under it, and a requeued job as one that waits.
@@ -38,20 +44,17 @@ class QueuedJob:
 
 
 @dataclass(frozen=True)
-class Facts:
+class AllocationState:
     """What the scheduler says about the allocation that we run in."""
 
     running: bool = True
     seconds_left: float | None = None
     limit_seconds: float | None = None
-    cancelled: bool = False
-    preempted: bool = False
+    ending: Cause | None = None  # why it is being taken away; in preemption's grace period it is still running
     requeued: bool = False  # already on its way back to the queue
 
 
 class Queue(Protocol):
-    """A backend as seen from outside a job. Its methods raise SlurmError."""
-
     def submit(
         self, run: RunDir, env: Mapping[str, str], *, after: str | None = None, exclude: Sequence[str] = ()
     ) -> str: ...
@@ -62,9 +65,12 @@ class Queue(Protocol):
 
     def cancel(self, job_id: str) -> None: ...
 
+    def why_ended(self, job_id: str, run: RunDir, log_offset: int) -> Diagnosis | None:
+        """What the scheduler wrote in the job's log from that offset on. It costs no call."""
 
-class Step(Protocol):
-    """Processes started on every node."""
+
+class Tasks(Protocol):
+    """Processes that were started together, on every node."""
 
     def poll(self) -> int | None: ...
 
@@ -72,23 +78,37 @@ class Step(Protocol):
 
 
 class Allocation(Protocol):
-    """A backend as the supervisor sees it."""
-
     job_id: str
     restarts: int
     nodes: tuple[str, ...]
+    log: Path
+    kills_after_sigterm: bool  # a SIGTERM to the supervisor is followed by SIGKILL to all, within seconds
 
-    def facts(self) -> Facts: ...
+    def state(self) -> AllocationState: ...
+
+    def why_ended(self, log_offset: int) -> Diagnosis | None:
+        """What the scheduler has written in `log` from that offset on. It costs no call."""
 
     def failed_nodes(self) -> tuple[str, ...]: ...
 
-    def start_workers(self, attempt: AttemptDir) -> Step: ...
+    def start_workers(self, attempt: AttemptDir) -> Tasks: ...
 
-    def start_on_each_node(self, argv: Sequence[str], env: Mapping[str, str], workdir: str, log: Path) -> Step: ...
+    def start_on_each_node(self, argv: Sequence[str], env: Mapping[str, str], workdir: str, log: Path) -> Tasks: ...
+
+    def left_running(self, log: Path) -> Tasks:
+        """The tasks that an earlier supervisor of this allocation started with that log."""
+
+    def requeue(self) -> None: ...
+
+    def exclude(self, nodes: Sequence[str], env: Mapping[str, str]) -> None:
+        """Keep the requeued job off these nodes. `env` is the submitter's. Raises Refused if too few would be left."""
+
+    def cancel(self) -> None:
+        """Have the scheduler's own records say that the job was cancelled."""
 
 
 def own_python() -> list[str]:
-    """This interpreter, deaf to the PYTHONPATH of a job's `setup` unless clusterrun was itself found that way."""
+    """The command for this interpreter. It ignores a PYTHONPATH from `setup`, unless clusterrun itself needs that."""
     entries = [os.path.realpath(entry) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
     loaded = [getattr(sys.modules.get(name), "__file__", None) for name in ("clusterrun", "pydantic", "psutil")]
     needed = any(Path(file).resolve().is_relative_to(entry) for file in loaded if file for entry in entries)

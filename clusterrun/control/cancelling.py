@@ -1,16 +1,23 @@
-"""Cancel a run from outside."""
+"""Cancels a run from outside."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import time
+from dataclasses import replace
 
-from clusterrun.backends.slurm.commands import SlurmError
-from clusterrun.backends.slurm.job_log import ending
-from clusterrun.backends.submission import queue_for
+from clusterrun.backends.errors import SchedulerError, with_second_try
+from clusterrun.backends.submission import queue_for, unrecorded_job
 from clusterrun.control.following import follow
+from clusterrun.control.lookup import find_job, read_status
 from clusterrun.control.reconcile import current_statuses, record_end
-from clusterrun.records.attempt import Cause, State
+from clusterrun.errors import BadInput
+from clusterrun.records import events
+from clusterrun.records.causes import Cause
+from clusterrun.records.state import State
+from clusterrun.rules.diagnosis.slurm_log import job_ending
+from clusterrun.runs import registry
 from clusterrun.runs.journal.status import RunStatus
 from clusterrun.runs.journal.store import Journal
 from clusterrun.runs.layout import RunDir
@@ -21,25 +28,56 @@ _END_SECONDS = 120
 
 def cancel(run: RunDir) -> RunStatus:
     """A live supervisor does it, after a checkpoint. Returns once the run has ended, or SLURM has been told to."""
+    if read_status(run).folder_lost:
+        return _cancel_lost(run)
     journal = Journal(run)
     with journal.locked():
-        if journal.status().state.final:
-            return journal.status()
-        journal.append("cancel_requested")
-    (status,) = current_statuses([run])
-    if status.state is State.RUNNING:
-        give_up = time.monotonic() + read_plan(run).job.checkpoint.timeout + _END_SECONDS
-        for status in follow(run):
-            if status.state is State.PENDING or time.monotonic() > give_up:
-                break
-    if not status.state.final:
-        with journal.locked():
-            status = journal.status()
+        if (status := journal.status()).state.final:
+            return status
+        journal.append(events.CancelRequested())
+    _wait_for_the_supervisor(run)
+    with journal.locked():
+        status = journal.status()
+        if not status.state.final:
             # Without an answer the job stays in the queue. When it starts, it finds the run cancelled and exits.
-            with contextlib.suppress(SlurmError):
-                queue = queue_for(status)
-                if status.job_id and queue.job(status.job_id, run):  # the id alone may be another job's by now
-                    queue.cancel(status.job_id)
-            if not status.state.final:
-                record_end(journal, status, ending(Cause.CANCELLED))
+            with contextlib.suppress(SchedulerError):
+                with_second_try(lambda: _cancel_job(status))
+            record_end(journal, status, job_ending(Cause.CANCELLED))
     return journal.status()
+
+
+def _wait_for_the_supervisor(run: RunDir) -> None:
+    """Returns at once where there is none, or where it can't see the request because the folder was moved."""
+    (status,) = current_statuses([run])
+    if not _is_heard(status):
+        return
+    give_up = time.monotonic() + read_plan(run).job.checkpoint.timeout + _END_SECONDS
+    for status in follow(run):
+        if (not status.state.final and not _is_heard(status)) or time.monotonic() > give_up:
+            return
+
+
+def _is_heard(status: RunStatus) -> bool:
+    moved = registry.registered(status.id) not in (None, RunDir(status.run_dir))
+    return status.state is State.RUNNING and status.life.is_supervised and not moved
+
+
+def _cancel_job(status: RunStatus) -> None:
+    queue = queue_for(status)
+    if job := find_job(status, queue):  # the id alone may be another job's by now
+        queue.cancel(job.id)
+    if job_id := unrecorded_job(status, queue):
+        queue.cancel(job_id)
+
+
+def _cancel_lost(run: RunDir) -> RunStatus:
+    """With no journal there is nothing to record, and only the job to end."""
+    (status,) = current_statuses([run])
+    if not status.job_ids:
+        raise BadInput(f"{status.id} has lost its folder, {run.path}, and no job of it is to be found.")
+    try:
+        for job_id in status.job_ids:
+            with_second_try(functools.partial(queue_for(status).cancel, job_id))
+    except SchedulerError as error:
+        raise BadInput(f"SLURM did not cancel job {job_id}:\n{error}") from error
+    return replace(status, state=State.CANCELLED, reason="")

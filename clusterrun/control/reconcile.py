@@ -1,28 +1,42 @@
-"""Check journals against the queue, since a job can end without its supervisor's having a say."""
+"""Checks journals against the queue, since a job can end without its supervisor's having a say.
+
+Every command that shows or changes a run comes through here first. If the journal says that the run is live and the
+queue has no job for it, the command records the end itself.
+"""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+from dataclasses import replace
 
 from clusterrun.backends.base import Queue, QueuedJob
-from clusterrun.backends.slurm.commands import SlurmError
-from clusterrun.backends.slurm.job_log import OWN_LINE, ending, last_ending, logged_ending
-from clusterrun.backends.submission import queue_for, unrecorded_job
-from clusterrun.records.attempt import Action, Cause, Decision, Diagnosis, State
+from clusterrun.backends.errors import SchedulerError
+from clusterrun.backends.submission import holders_ending, unrecorded_job
+from clusterrun.control.lookup import Queues, find_job, read_status, with_lost_job
+from clusterrun.records import events
+from clusterrun.records.attempt import Diagnosis
+from clusterrun.records.causes import Cause
+from clusterrun.records.state import State
+from clusterrun.rules import lifecycle
 from clusterrun.rules.diagnosis.signatures import Signatures
-from clusterrun.runs.abandoned import abandoned_outcome
+from clusterrun.rules.diagnosis.slurm_log import OWN_LINE, job_ending
+from clusterrun.rules.lifecycle import LifeState
+from clusterrun.runs.abandoned import abandoned_outcome, order_to_end
 from clusterrun.runs.journal.status import RunStatus
 from clusterrun.runs.journal.store import Busy, Journal
 from clusterrun.runs.layout import RunDir
+from clusterrun.runs.live.orders import CANCEL_GRACE_SECONDS
 from clusterrun.runs.logs import read_log
+
+IN_SETUP = "in setup"
 
 # For a job whose log says nothing: most often, it never started.
 _ENDINGS_BY_STATE = {
-    "CANCELLED": ending(Cause.CANCELLED),
-    "TIMEOUT": ending(Cause.TIME_LIMIT),
-    "PREEMPTED": ending(Cause.PREEMPTED),
-    "OUT_OF_MEMORY": ending(Cause.HOST_MEMORY),
+    "CANCELLED": job_ending(Cause.CANCELLED),
+    "TIMEOUT": job_ending(Cause.TIME_LIMIT),
+    "PREEMPTED": job_ending(Cause.PREEMPTED),
+    "OUT_OF_MEMORY": job_ending(Cause.HOST_MEMORY),
     "BOOT_FAIL": Diagnosis(Cause.NODE_FAILURE, "a node failed to boot"),
     "DEADLINE": Diagnosis(Cause.TIME_LIMIT, "the job could not end before its --deadline"),
 }
@@ -31,78 +45,85 @@ _ENDINGS_BY_STATE = {
 def current_statuses(runs: Iterable[RunDir]) -> list[RunStatus]:
     """With at most one call to each cluster."""
     # Journals first: a queue that was read earlier would lack a job that has just been submitted.
-    statuses = [Journal(run).status() for run in runs]
-    return [s if s.state.final else _reconcile(s, queue) for s, queue in with_queues(statuses)]
+    statuses = [read_status(run) for run in runs]
+    queues = Queues()
+    current = []
+    for status in statuses:
+        if status.folder_lost:
+            status = with_lost_job(status, queues)
+        elif status.state in (State.PENDING, State.RUNNING):
+            status = _reconcile(status, queues.of(status))
+        current.append(status)
+    return current
 
 
-def with_queues(statuses: Sequence[RunStatus]) -> list[tuple[RunStatus, Queue]]:
-    """The runs of one cluster share a queue, which asks once."""
-    queues = {(status.local, status.cluster): queue_for(status) for status in statuses}
-    return [(status, queues[status.local, status.cluster]) for status in statuses]
+def record_end(journal: Journal, status: RunStatus, why: Diagnosis) -> None:
+    """End a run that has no supervisor, or one that doesn't answer. The caller holds its lock."""
+    journal.append(lifecycle.end_run(status.life, why, abandoned_outcome(status, why.cause)))
+    order_to_end(status, grace_seconds=CANCEL_GRACE_SECONDS)
 
 
 def _reconcile(status: RunStatus, queue: Queue) -> RunStatus:
     journal = Journal(RunDir(status.run_dir))
     if not journal.run.is_own():  # its job is not among ours, which must not pass for its end
-        status.reason = "as last recorded; the run is another user's"
-        return status
+        return replace(status, reason="as last recorded; the run is another user's")
     try:
-        job = queue.job(status.job_id, journal.run) if status.job_id else None
-        adopted = unrecorded_job(journal, status, queue) if status.submitting else None
-    except SlurmError as error:
-        status.reason = f"as last recorded; {' '.join(str(error).split())}"
-        return status
+        job = find_job(status, queue)
+        adopted = unrecorded_job(status, queue)
+    except SchedulerError as error:
+        return replace(status, reason=f"as last recorded; {' '.join(str(error).split())}")
     if job and not job.over:
-        if job.waiting:
-            status.state, status.reason = State.PENDING, job.reason
-        elif job.state != "RUNNING":
-            status.reason = job.state.lower()
-        return status
+        return _with_live_job(status, job)
+
+    # Whoever has the lock is changing the run just now, and knows better.
     with contextlib.suppress(Busy, OSError), journal.locked(timeout=0):
-        if len(journal.status().events) == len(status.events):
-            if adopted:
-                journal.append("submitted", job_id=adopted)
-            else:
-                record_end(journal, status, _why_gone(status, job))
-    return journal.status()
+        unchanged = len(journal.status().history) == len(status.history)
+        if unchanged and adopted:
+            journal.append(events.Submitted(adopted))
+        elif unchanged:
+            record_end(journal, status, _why_gone(status, job, queue))
+    return read_status(journal.run)
 
 
-def record_end(journal: Journal, status: RunStatus, why: Diagnosis) -> None:
-    """End a run that has no supervisor. The caller holds its lock."""
-    if attempt := status.open_attempt:
-        cancelled = why.cause is Cause.CANCELLED
-        journal.append(
-            "attempt_ended",
-            number=attempt.number,
-            diagnosis=why,
-            outcome=abandoned_outcome(status, attempt, why.cause),
-            decision=Decision(Action.STOP, "cancelled" if cancelled else f"{why.summary}; `clusterrun resume` goes on"),
-        )
-    else:
-        state = State.CANCELLED if why.cause is Cause.CANCELLED else State.FAILED
-        journal.append("finished", state=state, reason="\n".join([why.summary, *why.evidence]))
-    journal.run.environment.unlink(missing_ok=True)
+def _with_live_job(status: RunStatus, job: QueuedJob) -> RunStatus:
+    """What the queue knows and the journal doesn't."""
+    if job.workdir not in ("", str(status.run_dir)):
+        return replace(status, reason=f"its job looks for it in {job.workdir}; move it back, or cancel the run")
+    if job.waiting:
+        return replace(status, state=State.PENDING, reason=job.reason)
+    if job.state != "RUNNING":
+        return replace(status, reason=job.state.lower())
+    if status.life.state is LifeState.QUEUED:
+        return replace(status, state=State.RUNNING, reason=IN_SETUP)
+    return status
 
 
-def _why_gone(status: RunStatus, job: QueuedJob | None) -> Diagnosis:
-    if status.cancel_requested:
-        return ending(Cause.CANCELLED)
-    if status.submitting or not status.job_id:
+def _why_gone(status: RunStatus, job: QueuedJob | None, queue: Queue) -> Diagnosis:
+    """Why a run's job is over, though no supervisor has said so. `job` is None where the queue has forgotten it."""
+    life = status.life
+    if not status.job_id or life.state in (LifeState.NEW, LifeState.SUBMITTING):
         return Diagnosis(Cause.ERROR, "its submission was interrupted, and left no job")
-    log = RunDir(status.run_dir).job_log(status.slurm_job_id)
-    ran_here = bool(status.allocation and status.allocation["job_id"] == status.job_id)
-    supervised = ran_here and status.state is State.RUNNING
-    logged = last_ending(status) if supervised else None if ran_here else logged_ending(log, 0)
+    run = RunDir(status.run_dir)
+    log = run.job_log(status.slurm_job_id)
+    was_requeued = life.state is LifeState.QUEUED and life.holder is not None and life.holder.job_id == status.job_id
+    if life.is_supervised:
+        logged = holders_ending(status)
+    elif was_requeued:
+        logged = None  # the log tells of an allocation that has been dealt with
+    else:
+        logged = queue.why_ended(status.job_id, run, 0)
+
     if logged and logged.cause is not Cause.REQUEUED:
         return logged
     if job and job.state in _ENDINGS_BY_STATE:
         return _ENDINGS_BY_STATE[job.state]
-    if job is None and (not log.exists() or (ran_here and (logged or not supervised))):
+    was_waiting = was_requeued or (life.is_supervised and logged is not None) or not log.exists()
+    if job is None and was_waiting:
         return Diagnosis(Cause.CANCELLED, "the job left the queue without starting")
-    lines = read_log(log, Signatures()).last_lines.splitlines()
-    if supervised:
-        last_words = tuple(line for line in lines[-3:] if not line.startswith(OWN_LINE))
-        return Diagnosis(Cause.KILLED, "its supervisor died", evidence=last_words)
     if not log.exists():
         return Diagnosis(Cause.ERROR, f"SLURM could not start the job. Can the nodes write to {status.run_dir}?")
+    lines = read_log(log, Signatures()).last_lines.splitlines()
+    if life.is_supervised:
+        last_words = tuple(line for line in lines[-3:] if not line.startswith(OWN_LINE))
+        return Diagnosis(Cause.KILLED, "its supervisor died", evidence=last_words)
     return Diagnosis(Cause.ERROR, "the script ended before the supervisor started:", evidence=tuple(lines[-6:]))

@@ -8,18 +8,18 @@ import shlex
 import shutil
 from pathlib import Path
 
-from clusterrun.backends.slurm.commands import SlurmError, Unreachable
+from clusterrun.backends.errors import Refused, SchedulerError, Unreachable
 from clusterrun.backends.slurm.queue import slurm_is_installed
 from clusterrun.backends.submission import send
 from clusterrun.control.preparing import RUNS_FOLDER, Submission
 from clusterrun.errors import BadInput
 from clusterrun.notify.url import check_url
-from clusterrun.records.attempt import Batch
+from clusterrun.records import events
+from clusterrun.records.batch import Batch
 from clusterrun.runs import registry
-from clusterrun.runs.files import write_json
 from clusterrun.runs.journal.store import Journal
 from clusterrun.runs.layout import RunDir
-from clusterrun.runs.plans import write_plan
+from clusterrun.runs.plans import write_environment, write_plan
 from clusterrun.runs.provenance import record_provenance
 from clusterrun.spec.plan import Plan
 from clusterrun.spec.shell.placeholders import fill_text
@@ -27,7 +27,9 @@ from clusterrun.spec.shell.placeholders import fill_text
 
 def start(submission: Submission) -> None:
     """If this fails, it leaves nothing behind."""
-    run, plan, job = submission.run, submission.plan, submission.plan.job
+    run = submission.run
+    plan = submission.plan
+    job = plan.job
     require_means(plan)
     made = _claim(run)
     try:
@@ -36,8 +38,7 @@ def start(submission: Submission) -> None:
             store(run, plan, submission.script)
             command = job.command if isinstance(job.command, str) else shlex.join(job.command)
             record_provenance(run, plan.job_file, job.workdir, fill_text(command, job.vars))
-            journal.append(
-                "created",
+            created = events.Created(
                 id=submission.id,
                 name=job.name,
                 local=plan.local,
@@ -48,9 +49,10 @@ def start(submission: Submission) -> None:
                 variant=submission.variant,
                 notifies=bool(job.notify),
             )
+            journal.append(created)
             registry.register(submission.id, run)
             send(journal, os.environ)
-    except (SlurmError, OSError) as error:
+    except (SchedulerError, OSError) as error:
         registry.forget(submission.id)
         _remove(run, made)
         raise BadInput(failure(error)) from error
@@ -59,6 +61,7 @@ def start(submission: Submission) -> None:
 
 
 def require_means(plan: Plan) -> None:
+    """Refuse a plan that needs what this machine lacks."""
     if not plan.local and not slurm_is_installed():
         raise BadInput("There is no `sbatch` here. Submit from a login node, or add --local to run on this machine.")
     for number, notifier in enumerate(plan.job.notify, start=1):
@@ -93,19 +96,23 @@ def store(run: RunDir, plan: Plan, script: str) -> None:
     write_plan(run, plan)
     run.script.write_text(script, encoding="utf-8")
     if not plan.local:
-        write_json(run.environment, {"env": dict(os.environ)}, durable=True)
+        write_environment(run, os.environ)
 
 
 def _remove(run: RunDir, made: list[Path]) -> None:
     for path in run.path.iterdir():  # it was empty when we claimed it
-        shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink()
+        if path.is_dir():
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            path.unlink()
     for folder in reversed(made):
         with contextlib.suppress(OSError):
             folder.rmdir()
 
 
 def failure(error: Exception) -> str:
-    if not isinstance(error, SlurmError):
-        return f"Can't start the run: {error}"
-    advice = "" if isinstance(error, Unreachable) else "\n`clusterrun cluster show` lists what each partition offers."
-    return f"SLURM did not take the job:\n{error}{advice}"
+    if isinstance(error, Unreachable):
+        return f"SLURM gave no answer:\n{error}\nTry again. If it did take the job, that job will do nothing."
+    if isinstance(error, Refused):
+        return f"SLURM did not take the job:\n{error}\n`clusterrun cluster show` lists what each partition offers."
+    return f"Can't start the run: {error}"

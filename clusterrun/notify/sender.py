@@ -14,10 +14,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from clusterrun.backends.base import own_python
+from clusterrun.errors import BadInput
 from clusterrun.notify.notices import Notice, notices
+from clusterrun.records import events
+from clusterrun.records.events import Event
 from clusterrun.runs import registry
-from clusterrun.runs.journal.status import Event, RunStatus
-from clusterrun.runs.journal.store import Busy, Journal
+from clusterrun.runs.journal.status import RunStatus
+from clusterrun.runs.journal.store import Journal
 from clusterrun.runs.layout import RunDir
 from clusterrun.runs.live.last_seen import add_progress
 
@@ -27,9 +30,9 @@ if TYPE_CHECKING:
 PATIENCE_SECONDS = 20
 _HANDOVER_SECONDS = 1  # what is cut short then, the next allocation sends
 _HEAD_START_SECONDS = 2  # for a supervisor that has only just journalled the end, and has the job's environment
-_NEWS = ("attempt_started", "diagnosed", "attempt_ended", "finished")
+_NEWS = (events.AttemptStarted, events.Diagnosed, events.AttemptEnded, events.Finished)
 # SLURM sends SIGTERM to every process of a job that it requeues or cancels, just when there is something to tell.
-_DEAF = ["bash", "-c", 'trap "" TERM; exec "$@"', "clusterrun-notify"]
+_IGNORING_SIGTERM = ["bash", "-c", 'trap "" TERM; exec "$@"', "clusterrun-notify"]
 # Through the environment, because anyone on the node can read a process's arguments.
 _SCRIPT = "CLUSTERRUN_NOTIFY_SCRIPT"
 
@@ -38,20 +41,22 @@ class NotificationSender:
     """A file in the run's `notified` folder claims a notice for one notifier. It is empty until the try has ended."""
 
     def __init__(self, run: RunDir, job: Job, *, takes_over: bool = False) -> None:
-        """A supervisor `takes_over` what an earlier one was cut off in."""
-        self._run, self._job = run, job
+        """With `takes_over`, the notices that an earlier supervisor had claimed but not finished are sent again."""
+        self._run = run
+        self._job = job
         self._threads: list[threading.Thread] = []
         self._give_up_at = float("inf")
         self._retry = takes_over
 
     def hear(self, event: Event) -> None:
-        if self._job.notify and event["event"] in _NEWS:
+        if self._job.notify and isinstance(event, _NEWS):
             with contextlib.suppress(Exception):  # no message is worth the run
                 self.send_what_is_due()
 
     def send_what_is_due(self) -> None:
         """Returns at once."""
-        retry, self._retry = self._retry, False
+        retry = self._retry
+        self._retry = False
         status = add_progress(Journal(self._run).status())
         for notice in notices(status, recovers=self._job.recovery.via != "none"):
             folder = _claims(self._run, notice.time)
@@ -79,11 +84,11 @@ class NotificationSender:
             problem = "could not be started"
         if problem and time.monotonic() > self._give_up_at:
             return
-        with contextlib.suppress(OSError, Busy):
+        with contextlib.suppress(OSError, BadInput):
             claim.write_text(problem or "sent")
             if problem:  # and never its output, which tends to quote its address
                 text = f"Notifier {claim.name} ({'a URL' if notifier.url else 'a command'}) {problem}."
-                Journal(self._run).append("notifier_failed", text=text)
+                Journal(self._run).append(events.NotifierFailed(text))
 
     def _launch(self, run_id: str, notice: Notice, notifier: Notifier) -> subprocess.Popen[bytes]:
         text = notice.text.replace("\0", "")[:4000]
@@ -97,13 +102,15 @@ class NotificationSender:
         }
         given = f"{text}\n"
         if notifier.command is None:
-            argv, given = [*own_python(), "-m", "clusterrun.notify.url"], json.dumps(notifier.url)
+            argv = [*own_python(), "-m", "clusterrun.notify.url"]
+            given = json.dumps(notifier.url)
         elif isinstance(notifier.command, str):
-            argv, env[_SCRIPT] = ["bash", "-c", f'eval "${_SCRIPT}"'], notifier.command
+            argv = ["bash", "-c", f'eval "${_SCRIPT}"']
+            env[_SCRIPT] = notifier.command
         else:
             argv = list(notifier.command)
         process = subprocess.Popen(
-            [*_DEAF, *argv],
+            [*_IGNORING_SIGTERM, *argv],
             cwd=self._run.path if notifier.url else self._job.workdir,
             env=env,
             stdin=subprocess.PIPE,
@@ -128,7 +135,7 @@ class NotificationSender:
 
 
 def tell_of_unattended_end(status: RunStatus) -> None:
-    """A run that ended without a supervisor has told nobody. Whichever command finds that has it done, detached."""
+    """Notify of a run that ended without a supervisor. The command that finds it starts a detached process for that."""
     run = RunDir(status.run_dir)
     if not status.notifies or status.ended_at is None or _claims(run, status.ended_at).exists():
         return
@@ -141,7 +148,7 @@ def tell_of_unattended_end(status: RunStatus) -> None:
 
 
 def _claims(run: RunDir, event_time: float) -> Path:
-    return run.path / "notified" / f"{event_time:.3f}"
+    return run.notified / f"{event_time:.3f}"
 
 
 def _take(claim: Path, *, retry: bool) -> bool:

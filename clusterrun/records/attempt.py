@@ -1,73 +1,13 @@
-"""The values that the journal keeps."""
+"""An attempt: one start of the program on all ranks, why it ended and how far it got."""
 
 from __future__ import annotations
 
-import enum
 from dataclasses import dataclass, field
 from typing import Any
 
-
-class _Word(str, enum.Enum):
-    def __str__(self) -> str:
-        return str(self.value)
-
-
-class State(_Word):
-    PENDING = "pending"
-    RUNNING = "running"
-    COMPLETED = "completed"
-    FAILED = "failed"
-    CANCELLED = "cancelled"
-
-    @property
-    def final(self) -> bool:
-        return self not in (State.PENDING, State.RUNNING)
-
-
-class Cause(_Word):
-    OUT_OF_MEMORY = "out_of_memory"
-    HANG = "hang"
-    DATA_STALL = "data_stall"
-    RANK_MISMATCH = "rank_mismatch"
-    HOST_MEMORY = "host_memory"
-    SHARED_MEMORY = "shared_memory"
-    NETWORK = "network"
-    HARDWARE = "hardware"
-    NODE_FAILURE = "node_failure"
-    PREEMPTED = "preempted"
-    REQUEUED = "requeued"
-    TIME_LIMIT = "time_limit"
-    STORAGE = "storage"
-    BAD_CHECKPOINT = "bad_checkpoint"
-    KILLED = "killed"
-    ERROR = "error"
-    CANCELLED = "cancelled"
-
-
-class Action(_Word):
-    SHRINK = "shrink"
-    RESTART = "restart"
-    EXCLUDE_NODE = "exclude_node"
-    STOP = "stop"
-
-
-class Route(_Word):
-    RELAUNCH = "relaunch"
-    REQUEUE = "requeue"
-    RESUBMIT = "resubmit"
-
-
-@dataclass(frozen=True)
-class Batch:
-    size: int | None
-    accumulation: int
-
-    @property
-    def effective(self) -> int | None:
-        return self.size and self.size * self.accumulation
-
-    def __str__(self) -> str:
-        return "unset" if self.size is None else f"{self.size} x {self.accumulation}"
+from clusterrun.records.batch import Batch
+from clusterrun.records.causes import Cause
+from clusterrun.records.decisions import Action, Decision
 
 
 @dataclass(frozen=True)
@@ -97,16 +37,6 @@ class Outcome:
     seconds: float = 0.0
     startup_seconds: float = 0.0
     lost_seconds: float = 0.0
-
-
-@dataclass(frozen=True)
-class Decision:
-    action: Action | None
-    reason: str
-    batch: Batch | None = None  # for the next attempt, where it changes
-    routes: tuple[Route, ...] = ()  # in order of preference
-    exclude: tuple[str, ...] = ()
-    skip_checkpoint: str = ""
 
 
 @dataclass

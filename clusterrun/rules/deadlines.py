@@ -1,4 +1,4 @@
-"""When a job has stalled. Pure: time is an argument, and heartbeats are values.
+"""When a job is hung. Time is an argument here, and heartbeats are values.
 
 A job stalls when no rank advances. It is hung once it has also been quiet, with no visible work, for longer than its
 most patient rank allows. Since heartbeats may be late, a deadline that passes only starts a roll call: the verdict
@@ -12,14 +12,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from clusterrun.probe.activity import IN_STEP, Activity
+from clusterrun.probe.durations import format_duration
 from clusterrun.records.heartbeat import Heartbeat
 from clusterrun.rules.ranks import disagree, extra_ooms
+from clusterrun.rules.roll_call import RollCall
 
 LEAST_STEP_SECONDS = 60
 LEAST_AFTER_OOM_SECONDS = 10
 STEP_FACTOR = 10
 AFTER_OOM_FACTOR = 3
-LEAST_SILENCE_SECONDS = 90  # NFS may hide a new file for a minute
 
 Key = tuple[int, int]
 
@@ -41,7 +42,7 @@ class Limit:
 
 @dataclass(frozen=True)
 class Verdict:
-    """Also one to keep waiting carries its reasons."""
+    """Whether the job is hung, and which deadline applies to it."""
 
     stalled_seconds: float
     quiet_seconds: float
@@ -50,18 +51,26 @@ class Verdict:
     hung: bool = False
     silent_tasks: frozenset[int] = frozenset()
 
+    def describe(self) -> str:
+        limit = f"{self.limit.name} is {format_duration(self.limit.seconds)}"
+        stalled = format_duration(self.stalled_seconds)
+        if self.quiet_seconds <= self.limit.seconds:
+            return f"no step for {stalled}, though there was work; {limit}"
+        return f"no step for {stalled}, and no work for {format_duration(self.quiet_seconds)}; {limit}"
+
 
 _NEVER = Limit(math.inf, "none: the probe can't see the program")
 
 
 class Deadlines:
     def __init__(self, timeouts: Timeouts, tasks: int, now: float) -> None:
-        self._timeouts, self._tasks = timeouts, tasks
+        self._timeouts = timeouts
+        self._tasks = tasks
         self._last: dict[Key, Heartbeat] = {}
         self._heard_at: dict[int, float] = {}
         self._worked_at: dict[Key, float] = {}
         self._advanced_at = self._moved_at = now
-        self._roll_call, self._asked_at = 0, math.inf
+        self._roll_call = RollCall(tasks, patience_seconds=timeouts.pause)
         self._quiet_in_step = 0.0
         self.longest_step = 0.0  # the longest quiet time inside a step that progress followed
 
@@ -75,24 +84,19 @@ class Deadlines:
             confirmed = min(self._heard_at[rank.task] for rank in live) - self._moved_at
             self._quiet_in_step = max(self._quiet_in_step, confirmed)
 
-        stalled, quiet = now - self._advanced_at, now - self._moved_at
+        stalled = now - self._advanced_at
+        quiet = now - self._moved_at
         limit = total if stalled > total.seconds and quiet <= idle.seconds else idle
-        if (quiet <= idle.seconds and stalled <= total.seconds) or not readable:
-            self._asked_at = math.inf
+        if quiet <= idle.seconds and stalled <= total.seconds:
+            self._roll_call.call_off()
             return Verdict(stalled, quiet, limit)
-        if self._asked_at == math.inf:
-            self._roll_call, self._asked_at = max([self._roll_call, *(rank.roll_call for rank in ranks)]) + 1, now
-        answered = {rank.task for rank in ranks if rank.roll_call >= self._roll_call}
-        silent = frozenset(range(self._tasks)) - answered - {rank.task for rank in ranks if rank.ended}
-        # Where nobody answers, it is storage that we have lost, and nothing is known.
-        lost = bool(answered) and now - self._asked_at > max(self._timeouts.pause, LEAST_SILENCE_SECONDS)
-        hung = not silent or lost
-        return Verdict(stalled, quiet, limit, self._roll_call, hung, silent if hung else frozenset())
+        silent = self._roll_call.hold(now, ranks, readable=readable)
+        return Verdict(stalled, quiet, limit, self._roll_call.number, silent is not None, silent or frozenset())
 
     def forgive(self, now: float) -> None:
         """Start the deadline afresh, after the supervisor has done something that may free the job."""
         self._advanced_at = self._moved_at = now
-        self._asked_at = math.inf
+        self._roll_call.call_off()
 
     def worked_since(self, moment: float) -> frozenset[Key]:
         return frozenset(key for key, at in self._worked_at.items() if at >= moment)
@@ -122,7 +126,8 @@ class Deadlines:
         self._heard_at.update(dict.fromkeys(heard, now))
         if advanced:
             self._advanced_at = now
-            self.longest_step, self._quiet_in_step = max(self.longest_step, self._quiet_in_step), 0.0
+            self.longest_step = max(self.longest_step, self._quiet_in_step)
+            self._quiet_in_step = 0.0
         if advanced or moved:
             self._moved_at = now
 

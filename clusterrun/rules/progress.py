@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from clusterrun.probe.slot import NONE
-from clusterrun.records.attempt import Attempt, Cause, Outcome
+from clusterrun.records.attempt import Attempt, Outcome
+from clusterrun.records.causes import Cause
 from clusterrun.records.heartbeat import Heartbeat
 
 _COUNT_NOISE = 0.1  # the same program makes a few more steps in the same time on another day

@@ -10,6 +10,7 @@ from clusterrun.probe.activity import BUFFER_SYNC, DEVICE_SYNC, GRADIENT_SYNC, A
 from clusterrun.records.heartbeat import Heartbeat
 
 _PARTS_OF_A_STEP = (GRADIENT_SYNC, BUFFER_SYNC, DEVICE_SYNC)
+_STEPS_TO_WIND_DOWN = 10
 _PLACES = {
     Activity.FORWARD: "in a forward pass",
     Activity.BACKWARD: "in a backward pass",
@@ -30,15 +31,28 @@ def has_left(rank: Heartbeat) -> bool:
     return rank.activity in (Activity.EXITED, Activity.EXITING)
 
 
-def mark_device_waits(ranks: Sequence[Heartbeat]) -> None:
-    """Under NCCL a rank waits for its peers wherever it next needs the GPU's results, so its stack doesn't tell.
+def quit_on_sigterm(rank: Heartbeat) -> bool:
+    """Whether the program ended early because someone sent it SIGTERM, whatever its exit status says.
 
-    It does if it has begun a collective that a peer has not, or if its GPU spins and no peer is further on.
+    One that trained on for long, or reached the last step that it had announced, did not.
+    """
+    if rank.exit_code is None or not 0 <= rank.steps_since_sigterm <= _STEPS_TO_WIND_DOWN:
+        return False
+    return not 0 < rank.total_position <= rank.position
+
+
+def mark_device_waits(ranks: Sequence[Heartbeat]) -> None:
+    """Mark the ranks that wait for their peers without being in a collective's call.
+
+    Under NCCL a rank blocks wherever it next needs the GPU's results, so its stack doesn't show what it waits for. A
+    frozen rank is taken to wait if it has begun a collective that a peer has not, or if its GPU spins and no peer is
+    further on.
     """
     ranks = [rank for rank in ranks if not has_left(rank)]  # whose counts are no longer kept up
     frozen = [rank for rank in ranks if rank.frozen_on_cuda and not rank.call]
     if frozen and len(ranks) > 1:
-        fewest, most = min(rank.collectives for rank in ranks), max(rank.collectives for rank in ranks)
+        fewest = min(rank.collectives for rank in ranks)
+        most = max(rank.collectives for rank in ranks)
         for rank in frozen:
             if rank.collectives > fewest or (rank.gpu_spins and rank.collectives == most):
                 rank.call = DEVICE_SYNC
@@ -86,7 +100,7 @@ def fewest_collectives(ranks: Sequence[Heartbeat]) -> list[Heartbeat]:
 
 
 def _some(ranks: Sequence[Heartbeat], chosen: list[Heartbeat]) -> list[Heartbeat]:
-    """What is true of every rank points at none."""
+    """The chosen ranks, unless they are all of them: what is true of every rank singles out none."""
     return chosen if len(chosen) < len(ranks) else []
 
 
@@ -104,8 +118,10 @@ def place(rank: Heartbeat) -> str:
 
 
 def fatal_signal(exit_code: int | None) -> signal.Signals | None:
-    """bash reports its child's death by a signal as 128 plus the signal's number."""
-    number = 0 if exit_code is None else -exit_code if exit_code < 0 else exit_code - 128
+    """The signal that ended a process. bash reports its child's as 128 plus the signal's number."""
+    if exit_code is None:
+        return None
+    number = -exit_code if exit_code < 0 else exit_code - 128
     return signal.Signals(number) if 0 < number < 32 else None
 
 

@@ -1,28 +1,25 @@
-"""What to do about a diagnosis. Pure."""
+"""What to do about a diagnosis.
+
+`decide` takes the remedy that the table of causes gives, holds it against the job's bounds and the attempts before,
+and chooses how the next attempt gets its nodes. The supervisor journals the decision, and then carries it out.
+"""
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-from clusterrun.records.attempt import Action, Attempt, Batch, Cause, Decision, Diagnosis, Outcome, Route
+from clusterrun.records.attempt import Attempt, Diagnosis, Outcome
+from clusterrun.records.batch import Batch
+from clusterrun.records.causes import Cause, Remedy
+from clusterrun.records.decisions import Decision, ExcludeNodes, Restart, Retry, Route, Shrink, Stop
 
-MEMORY = (Cause.OUT_OF_MEMORY, Cause.HOST_MEMORY, Cause.SHARED_MEMORY)
-NOT_THE_RUNS_FAULT = (Cause.PREEMPTED, Cause.REQUEUED)
-_HOPELESS = {
-    Cause.ERROR: "a restart would meet the same error",
-    Cause.RANK_MISMATCH: "the ranks would disagree again after a restart",
-    Cause.STORAGE: "a restart would meet the same disk",
-    Cause.CANCELLED: "cancelled",
-}
 _MOST_FALLBACKS = 2
-_BAD_NODE = (Cause.HARDWARE, Cause.NODE_FAILURE)
-_ALLOCATION_IS_OVER = (Cause.TIME_LIMIT, *NOT_THE_RUNS_FAULT, *_BAD_NODE)
+_UNCHANGED = Restart("restarting unchanged")
 
 
 @dataclass(frozen=True)
-class Rules:
+class Policy:
     """What the job file and the site allow."""
 
     via: str = "auto"
@@ -38,12 +35,14 @@ class Rules:
 
     @property
     def command_accumulates(self) -> bool:
-        """One that names neither value can only be reading both from the environment."""
+        """Whether the command can accumulate. One with no placeholder is assumed to read the variables."""
         return self.passes_accumulation or not self.passes_size
 
 
 @dataclass(frozen=True)
 class Situation:
+    """An attempt that has just failed, and what led up to it."""
+
     diagnosis: Diagnosis
     outcome: Outcome
     batch: Batch
@@ -53,108 +52,146 @@ class Situation:
     has_older_checkpoint: bool = False
 
 
-def decide(situation: Situation, rules: Rules) -> Decision:
-    cause = situation.diagnosis.cause
-    if cause in _HOPELESS:
-        return Decision(Action.STOP, _HOPELESS[cause])
-    if rules.via == "none":
-        return Decision(Action.STOP, "recovery.via is none")
-    remedy = _remedy(situation, rules)
-    if remedy.action is Action.STOP:
-        return remedy
-    if len(situation.earlier) + 1 >= rules.max_attempts:
-        return Decision(Action.STOP, f"the run has used its {rules.max_attempts} attempts (recovery.max_attempts)")
-    if not remedy.batch and not remedy.skip_checkpoint and _out_of_retries(situation, rules):
-        reason = f"{rules.max_retries} retries in a row got no further (recovery.max_retries)"
-        return Decision(Action.STOP, reason)
-    routes = _routes(situation, rules)
+def decide(situation: Situation, policy: Policy) -> Retry | Stop:
+    traits = situation.diagnosis.cause.traits
+    if traits.remedy is Remedy.STOP:
+        return Stop(traits.why_stop)
+    if policy.via == "none":
+        return Stop("recovery.via is none")
+    retry = _apply_remedy(situation, policy)
+    if isinstance(retry, Stop):
+        return retry
+    if len(situation.earlier) + 1 >= policy.max_attempts:
+        return Stop(f"the run has used its {policy.max_attempts} attempts (recovery.max_attempts)")
+    if not _changes_something(retry) and _out_of_retries(situation, policy):
+        return Stop(f"{policy.max_retries} retries in a row got no further (recovery.max_retries)")
+    routes = choose_routes(situation, policy)
     if not routes:
-        return Decision(Action.STOP, "it needs a new allocation, and there is no allowed way to get one")
-    if routes[0] is Route.RELAUNCH and remedy.exclude:
-        remedy = Decision(Action.RESTART, "restarting unchanged")
-    return replace(remedy, routes=routes)
+        return Stop("it needs a new allocation, and there is no allowed way to get one")
+    if isinstance(retry, ExcludeNodes) and routes[0] is Route.RELAUNCH:
+        retry = _UNCHANGED  # within an allocation no node can be left out
+    return replace(retry, routes=routes)
 
 
-def shrink(batch: Batch, rules: Rules, *, accumulates: bool) -> Decision:
+def shrink(batch: Batch, policy: Policy, *, accumulates: bool) -> Shrink | Stop:
+    """About halve the batch, and raise the accumulation so that their product stays."""
     if batch.size is None:
-        return Decision(Action.STOP, "the job sets no batch.size, so there is nothing to shrink")
-    if not accumulates and not rules.allow_effective_change:
-        reason = "the program can't accumulate, and batch.allow_effective_change is false"
-        return Decision(Action.STOP, reason)
-    effective, multiple = batch.size * batch.accumulation, rules.size_multiple
-    for size in range(batch.size // 2 // multiple * multiple, rules.least_size - 1, -multiple):
+        return Stop("the job sets no batch.size, so there is nothing to shrink")
+    if not accumulates and not policy.allow_effective_change:
+        return Stop("the program can't accumulate, and batch.allow_effective_change is false")
+    effective = batch.size * batch.accumulation
+    half = batch.size // 2
+    multiple = policy.size_multiple
+    for size in range(half - half % multiple, policy.least_size - 1, -multiple):
         if not accumulates:
             smaller = Batch(size, batch.accumulation)
             change = f"the effective batch changes from {effective} to {smaller.effective}"
-            return Decision(
-                Action.SHRINK, f"batch {batch} -> {smaller}; the program can't accumulate, so {change}", smaller
-            )
+            return Shrink(f"batch {batch} -> {smaller}; the program can't accumulate, so {change}", smaller)
         if effective % size == 0:
             smaller = Batch(size, effective // size)
-            return Decision(Action.SHRINK, f"batch {batch} -> {smaller}; the effective batch stays the same", smaller)
-    if batch.size // 2 < rules.least_size:
-        return Decision(Action.STOP, f"shrinking {batch.size} would go below batch.min ({rules.least_size})")
-    needs = [f"divides {effective}"] * accumulates + [f"is a multiple of {multiple} ranks"] * (multiple > 1)
-    reason = f"no size from batch.min ({rules.least_size}) to {batch.size // 2} {' and '.join(needs)}"
-    return Decision(Action.STOP, reason)
+            return Shrink(f"batch {batch} -> {smaller}; the effective batch stays the same", smaller)
+    if half < policy.least_size:
+        return Stop(f"shrinking {batch.size} would go below batch.min ({policy.least_size})")
+    needs = []
+    if accumulates:
+        needs.append(f"divides {effective}")
+    if multiple > 1:
+        needs.append(f"is a multiple of {multiple} ranks")
+    return Stop(f"no size from batch.min ({policy.least_size}) to {half} {' and '.join(needs)}")
 
 
-def _remedy(situation: Situation, rules: Rules) -> Decision:
-    diagnosis = situation.diagnosis
-    if diagnosis.cause in MEMORY or (diagnosis.cause is Cause.HANG and _hang_may_be_memory(situation, rules)):
-        reads_batch = situation.outcome.accumulates
-        decision = shrink(situation.batch, rules, accumulates=reads_batch or rules.command_accumulates)
-        if decision.batch and not (reads_batch or rules.passes_size):
-            unpassed = "CLUSTERRUN_BATCH_SIZE" + " and CLUSTERRUN_ACCUMULATION" * (not rules.passes_accumulation)
-            return replace(decision, reason=f"{decision.reason}, provided that the program reads {unpassed}")
-        if decision.action is Action.STOP and diagnosis.cause is Cause.HANG:
-            return replace(decision, reason=f"{decision.reason}; recovery.on_hang=restart would retry instead")
-        return decision
-    if diagnosis.cause is Cause.BAD_CHECKPOINT:
-        if not situation.has_older_checkpoint:
-            return Decision(Action.STOP, "there is no older checkpoint to fall back to")
-        if [attempt.cause for attempt in situation.earlier[-_MOST_FALLBACKS:]] == [diagnosis.cause] * _MOST_FALLBACKS:
-            return Decision(
-                Action.STOP, "one checkpoint after another fails, so the damaged file may be something else"
-            )
-        reason = "falling back to the checkpoint before it; the damaged one is left in place"
-        return Decision(Action.RESTART, reason, skip_checkpoint=situation.checkpoint)
-    if diagnosis.cause in _BAD_NODE and diagnosis.culprit_nodes:
-        nodes = diagnosis.culprit_nodes
-        return Decision(Action.EXCLUDE_NODE, f"restarting without {', '.join(nodes)}", exclude=nodes)
-    return Decision(Action.RESTART, "restarting unchanged")
-
-
-def _hang_may_be_memory(situation: Situation, rules: Rules) -> bool:
-    if rules.on_hang != "shrink" or situation.batch.size is None or not situation.outcome.steps:
-        return False
-    # One guess is allowed. Once the run has got past it, a new hang must come back before it costs another halving.
-    guessed = any(a.cause is Cause.HANG and a.action is Action.SHRINK for a in situation.earlier)
-    return not guessed or not situation.outcome.further
-
-
-def _out_of_retries(situation: Situation, rules: Rules) -> bool:
-    cause, further = situation.diagnosis.cause, situation.outcome.further
-    if cause in NOT_THE_RUNS_FAULT or (further and (cause is Cause.TIME_LIMIT or rules.max_retries)):
-        return False
-    earlier = [attempt for attempt in situation.earlier if attempt.cause not in NOT_THE_RUNS_FAULT]
-    # Each attempt with the one before it, whose decision made it a plain retry or not; the latest first.
-    pairs = zip([further, *(attempt.outcome.further for attempt in reversed(earlier))], reversed(earlier), strict=False)
-    futile = itertools.takewhile(lambda pair: not pair[0] and not _changed_something(pair[1]), pairs)
-    return sum(1 for _ in futile) >= rules.max_retries
-
-
-def _changed_something(attempt: Attempt) -> bool:
-    return bool(attempt.decision and (attempt.decision.batch or attempt.decision.skip_checkpoint))
-
-
-def _routes(situation: Situation, rules: Rules) -> tuple[Route, ...]:
-    cause, earlier = situation.diagnosis.cause, situation.earlier
-    # A new job takes a list of nodes to avoid for certain; a requeued one may not.
-    resubmit_first = rules.via == "resubmit" or (rules.via == "auto" and cause in _BAD_NODE)
+def choose_routes(situation: Situation, policy: Policy) -> tuple[Route, ...]:
+    """The ways to the next attempt, best first. Empty where none is allowed."""
+    remedy = situation.diagnosis.cause.traits.remedy
+    # A new job is certain to avoid a list of nodes; a requeued one may start before the list is set.
+    resubmit_first = policy.via == "resubmit" or (policy.via == "auto" and remedy is Remedy.EXCLUDE_NODE)
     order = (Route.RESUBMIT, Route.REQUEUE) if resubmit_first else (Route.REQUEUE, Route.RESUBMIT)
-    queue = tuple(route for route in order if route in rules.routes)
-    can_relaunch = Route.RELAUNCH in rules.routes and situation.allocation_serves and not situation.outcome.survivors
-    hung_again = cause is Cause.HANG and earlier and earlier[-1].cause is Cause.HANG and not situation.outcome.further
-    wants_queue = rules.via != "auto" or cause in _ALLOCATION_IS_OVER or hung_again
-    return (Route.RELAUNCH,) if can_relaunch and not (wants_queue and queue) else queue
+    queue_routes = tuple(route for route in order if route in policy.routes)
+
+    needs_other_nodes = remedy in (Remedy.NEW_ALLOCATION, Remedy.EXCLUDE_NODE) or _hung_again(situation)
+    if queue_routes and (policy.via != "auto" or needs_other_nodes):
+        return queue_routes
+    if Route.RELAUNCH in policy.routes and situation.allocation_serves and not situation.outcome.survivors:
+        return (Route.RELAUNCH,)
+    return queue_routes
+
+
+def _apply_remedy(situation: Situation, policy: Policy) -> Retry | Stop:
+    nodes = situation.diagnosis.culprit_nodes
+    match situation.diagnosis.cause.traits.remedy:
+        case Remedy.SHRINK:
+            return _shrink_for(situation, policy)
+        case Remedy.SHRINK_ON_SUSPICION if _hang_may_be_memory(situation, policy):
+            decision = _shrink_for(situation, policy)
+            if isinstance(decision, Stop):
+                return Stop(f"{decision.reason}; recovery.on_hang=restart would retry instead")
+            return decision
+        case Remedy.OLDER_CHECKPOINT:
+            return _fall_back(situation)
+        case Remedy.EXCLUDE_NODE if nodes:
+            return ExcludeNodes(f"restarting without {', '.join(nodes)}", nodes)
+    return _UNCHANGED
+
+
+def _shrink_for(situation: Situation, policy: Policy) -> Shrink | Stop:
+    """A shrink that names its condition, where nothing shows that the new size will reach the program."""
+    reads_the_batch = situation.outcome.accumulates  # Loop and the integrations say so
+    decision = shrink(situation.batch, policy, accumulates=reads_the_batch or policy.command_accumulates)
+    if isinstance(decision, Stop) or reads_the_batch or policy.passes_size:
+        return decision
+    variables = "CLUSTERRUN_BATCH_SIZE"
+    if not policy.passes_accumulation:
+        variables += " and CLUSTERRUN_ACCUMULATION"
+    return replace(decision, reason=f"{decision.reason}, provided that the program reads {variables}")
+
+
+def _fall_back(situation: Situation) -> Restart | Stop:
+    if not situation.has_older_checkpoint:
+        return Stop("there is no older checkpoint to fall back to")
+    latest = situation.earlier[-_MOST_FALLBACKS:]
+    if len(latest) == _MOST_FALLBACKS and all(attempt.cause is situation.diagnosis.cause for attempt in latest):
+        return Stop("one checkpoint after another fails, so the damaged file may be something else")
+    reason = "falling back to the checkpoint before it; the damaged one is left in place"
+    return Restart(reason, skip_checkpoint=situation.checkpoint)
+
+
+def _hang_may_be_memory(situation: Situation, policy: Policy) -> bool:
+    if policy.on_hang != "shrink" or situation.batch.size is None or not situation.outcome.steps:
+        return False
+    # One guess is allowed. After it, only a hang that comes back before the run has got further shrinks again.
+    guessed_before = any(each.cause is Cause.HANG and isinstance(each.decision, Shrink) for each in situation.earlier)
+    return not guessed_before or not situation.outcome.further
+
+
+def _hung_again(situation: Situation) -> bool:
+    if situation.diagnosis.cause is not Cause.HANG or situation.outcome.further:
+        return False
+    return bool(situation.earlier) and situation.earlier[-1].cause is Cause.HANG
+
+
+def _out_of_retries(situation: Situation, policy: Policy) -> bool:
+    cause = situation.diagnosis.cause
+    if not cause.traits.costs_a_retry:
+        return False
+    if situation.outcome.further:
+        # Progress renews the retries, unless the job allows none. Going on after a time limit is no retry.
+        return policy.max_retries == 0 and cause is not Cause.TIME_LIMIT
+    return _futile_retries(situation.earlier) >= policy.max_retries
+
+
+def _futile_retries(earlier: Sequence[Attempt]) -> int:
+    """How many retries in a row, up to the attempt that has just failed, changed nothing and got no further."""
+    count = 0
+    for attempt in reversed(earlier):
+        if attempt.cause and not attempt.cause.traits.costs_a_retry:
+            continue
+        if attempt.decision and _changes_something(attempt.decision):
+            break
+        count += 1  # the retry that followed this attempt
+        if attempt.outcome.further:
+            break
+    return count
+
+
+def _changes_something(decision: Decision) -> bool:
+    return isinstance(decision, Shrink) or bool(decision.skip_checkpoint)

@@ -34,7 +34,8 @@ def append_line(path: Path, fields: Mapping[str, Any], *, durable: bool = False)
     with open(path, "a+b", opener=private) as file:
         size = file.seek(0, os.SEEK_END)
         torn = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
-        file.write(b"\n" * torn + _encode(fields).encode() + b"\n")
+        start = b"\n" if torn else b""  # a line that a kill cut short must not swallow this one
+        file.write(start + _encode(fields).encode() + b"\n")
         if durable:
             file.flush()
             os.fsync(file.fileno())

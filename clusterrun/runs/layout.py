@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import hashlib
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 
 @dataclass(frozen=True)
 class RunDir:
     path: Path
+    id: str = field(default="", compare=False)  # where it was found by its id; the journal has the last word
 
     def is_own(self) -> bool:
         status = self.path.stat()
@@ -36,6 +37,11 @@ class RunDir:
         return self.path / "lock"
 
     @property
+    def leased_lock(self) -> Path:
+        """The lock where the file system has no flock."""
+        return self.path / "lock.soft"
+
+    @property
     def plan(self) -> Path:
         return self.path / "plan.json"
 
@@ -46,6 +52,30 @@ class RunDir:
     @property
     def environment(self) -> Path:
         return self.path / "environment.json"
+
+    @property
+    def provenance(self) -> Path:
+        return self.path / "provenance.json"
+
+    @property
+    def uncommitted_diff(self) -> Path:
+        return self.path / "uncommitted.diff"
+
+    @property
+    def supervisor_heartbeat(self) -> Path:
+        return self.path / "pulse"
+
+    @property
+    def disk_reserve(self) -> Path:
+        return self.path / "reserve"
+
+    @property
+    def notified(self) -> Path:
+        return self.path / "notified"
+
+    @property
+    def attempts(self) -> Path:
+        return self.path / "attempts"
 
     @property
     def checkpoints(self) -> Path:
@@ -60,7 +90,7 @@ class RunDir:
         return self.path / (f"slurm-{job_id}.log" if job_id else "local.log")
 
     def attempt(self, number: int) -> AttemptDir:
-        return AttemptDir(self.path / "attempts" / str(number))
+        return AttemptDir(self.attempts / str(number))
 
 
 @dataclass(frozen=True)
@@ -84,6 +114,9 @@ class AttemptDir:
     @property
     def heartbeats(self) -> Path:
         return self.path / "heartbeats"
+
+    def heartbeat_files(self) -> list[Path]:
+        return list(self.heartbeats.glob("node-*.json"))
 
     def heartbeat(self, node_rank: int) -> Path:
         return self.heartbeats / f"node-{node_rank}.json"

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 
-from clusterrun.records.attempt import Route
+from clusterrun.records.decisions import Route
 from clusterrun.rules.deadlines import Timeouts
-from clusterrun.rules.recovery import Rules
+from clusterrun.rules.recovery import Policy
 from clusterrun.runs.files import read_json, write_json
 from clusterrun.runs.layout import RunDir
 from clusterrun.spec.plan import Plan
@@ -21,6 +22,15 @@ def read_plan(run: RunDir) -> Plan:
     return Plan.model_validate(read_json(run.plan)["plan"])
 
 
+def write_environment(run: RunDir, env: Mapping[str, str]) -> None:
+    write_json(run.environment, {"env": dict(env)}, durable=True)
+
+
+def read_environment(run: RunDir) -> dict[str, str]:
+    """The submitter's, kept for as long as the run lives."""
+    return dict(read_json(run.environment)["env"])
+
+
 def timeouts_of(plan: Plan) -> Timeouts:
     watchdog = plan.job.watchdog
     return Timeouts(
@@ -32,9 +42,9 @@ def timeouts_of(plan: Plan) -> Timeouts:
     )
 
 
-def rules_of(plan: Plan) -> Rules:
+def recovery_policy(plan: Plan) -> Policy:
     job = plan.job
-    return Rules(
+    return Policy(
         via=job.recovery.via,
         on_hang=job.recovery.on_hang,
         max_retries=job.recovery.max_retries,

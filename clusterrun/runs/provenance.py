@@ -50,15 +50,15 @@ def record_provenance(run: RunDir, job_file: Path, workdir: Path, command: str) 
         versions=_versions(),
         files={name: found for name in itertools.islice(names, _MOST_FILES) if (found := digest(workdir / name))},
     )
-    write_json(_path(run), asdict(provenance))
+    write_json(run.provenance, asdict(provenance))
     # Code only: a job file in the diff would give its notifiers away.
     if provenance.git_dirty and (diff := _git(workdir, "diff", "--no-ext-diff", "HEAD", "--", ":/*.py", ":/*.sh")):
-        (run.path / "uncommitted.diff").write_bytes(os.fsencode(diff))
+        run.uncommitted_diff.write_bytes(os.fsencode(diff))
 
 
 def read_provenance(run: RunDir) -> Provenance | None:
     try:
-        return build(Provenance, read_json(_path(run)))
+        return build(Provenance, read_json(run.provenance))
     except (OSError, ValueError):
         return None
 
@@ -81,10 +81,6 @@ def digest(path: Path) -> str:
         if path.is_file() and path.stat().st_size <= _LARGEST_FILE_BYTES:
             return hashlib.sha256(path.read_bytes()).hexdigest()[:16]
     return ""
-
-
-def _path(run: RunDir) -> Path:
-    return run.path / "provenance.json"
 
 
 def _sources(workdir: Path, command: str) -> Iterable[str]:

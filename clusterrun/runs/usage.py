@@ -18,6 +18,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from clusterrun.records.attempt import Attempt
+
 VERSION = 1
 _MAX_BYTES = 1024 * 1024
 
@@ -40,6 +42,21 @@ class Summary:
 class Record:
     user: str
     summary: Summary
+
+
+def summarise(run_id: str, partition: str | None, attempt: Attempt) -> Summary:
+    return Summary(
+        run_id,
+        partition,
+        nodes=attempt.nodes,
+        blamed_nodes=attempt.decision.exclude if attempt.decision else (),
+        gpus=attempt.gpus,
+        seconds=attempt.outcome.seconds,
+        lost_seconds=attempt.outcome.lost_seconds,
+        hung=bool(attempt.diagnosis and attempt.diagnosis.hung),
+        cause=attempt.cause.value if attempt.cause else None,
+        action=attempt.action.value if attempt.action else None,
+    )
 
 
 def record_attempt(usage_dir: Path | None, summary: Summary) -> bool:

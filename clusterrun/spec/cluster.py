@@ -3,11 +3,12 @@
 import re
 import shlex
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 
 from pydantic import BeforeValidator, Field, WithJsonSchema, field_validator
 
 from clusterrun.errors import Mistake
+from clusterrun.records.causes import Cause
 from clusterrun.spec.job import Amounts, Resources
 from clusterrun.spec.reading.values import (
     SCALAR,
@@ -31,10 +32,10 @@ from clusterrun.spec.sbatch.directives import FROM_RESOURCES, RESERVED, Directiv
 from clusterrun.spec.sbatch.options import full_name
 
 Route = Literal["relaunch", "requeue", "resubmit"]
-LoggedCause = Literal[
-    "out_of_memory", "host_memory", "shared_memory", "network", "hardware", "storage", "bad_checkpoint",
-    "rank_mismatch", "error",
-]  # fmt: skip
+if TYPE_CHECKING:
+    LoggedCause = str
+else:
+    LoggedCause = Literal[tuple(cause.value for cause in Cause if cause.traits.for_site_signatures)]
 ROUTES: tuple[Route, ...] = get_args(Route)
 _SET_FOR_SRUN = ("nodes", "ntasks", "ntasks-per-node", "output", "error")
 

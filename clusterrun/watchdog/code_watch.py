@@ -5,23 +5,24 @@ from __future__ import annotations
 import contextlib
 import threading
 
-from clusterrun.runs.journal.status import Event
-from clusterrun.runs.journal.store import Busy
+from clusterrun.errors import BadInput
+from clusterrun.records import events
+from clusterrun.records.events import Event
 from clusterrun.runs.provenance import changed_files, describe_changes, read_provenance
-from clusterrun.watchdog.tenure import Superseded, Tenure
+from clusterrun.watchdog.owned_journal import OwnedJournal, RunLost
 
 _LAST_WAIT_SECONDS = 2
 
 
 class CodeWatch:
-    def __init__(self, tenure: Tenure) -> None:
-        self._tenure = tenure
+    def __init__(self, journal: OwnedJournal) -> None:
+        self._journal = journal
         self._thread: threading.Thread | None = None
 
     def hear(self, event: Event) -> None:
-        if event["event"] == "attempt_started":
+        if isinstance(event, events.AttemptStarted):
             # On a side thread: reading a source tree from shared storage must not hold up a recovery.
-            thread = threading.Thread(target=self._compare, args=(event["number"],), daemon=True)
+            thread = threading.Thread(target=self._compare, args=(event.number,), daemon=True)
             with contextlib.suppress(RuntimeError):
                 thread.start()
                 self._thread = thread
@@ -31,13 +32,11 @@ class CodeWatch:
             self._thread.join(_LAST_WAIT_SECONDS)
 
     def _compare(self, attempt: int) -> None:
-        provenance = read_provenance(self._tenure.journal.run)
+        provenance = read_provenance(self._journal.run)
         if not provenance or not (changed := changed_files(provenance)):
             return
-        with contextlib.suppress(OSError, Busy, Superseded):
-            told = [
-                event["files"] for event in self._tenure.journal.status().events if event["event"] == "code_changed"
-            ]
+        with contextlib.suppress(OSError, BadInput, RunLost), self._journal.locked() as status:
+            told = [event.files for event in status.history if isinstance(event, events.CodeChanged)]
             if told[-1:] != [changed]:
                 text = f"{describe_changes(changed)} Attempt {attempt} runs the new code."
-                self._tenure.say("code_changed", attempt=attempt, files=changed, text=text)
+                self._journal.record(events.CodeChanged(attempt, changed, text))

@@ -32,10 +32,13 @@ class DiskReserve:
         except OSError as error:
             self.give_up_after(error)
 
-    def give_up_after(self, error: OSError) -> None:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            self.full = os.strerror(error.errno)
-            self.release()
+    def give_up_after(self, error: OSError) -> bool:
+        """Free the room if the error says that the disk is full. Returns whether it does."""
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            return False
+        self.full = os.strerror(error.errno)
+        self.release()
+        return True
 
     def release(self) -> None:
         with contextlib.suppress(OSError):

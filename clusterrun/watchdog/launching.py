@@ -1,4 +1,4 @@
-"""A plan, in the terms that workers and rules take."""
+"""From a plan to what an attempt's workers are started with."""
 
 from __future__ import annotations
 
@@ -6,25 +6,44 @@ import glob
 import math
 import os
 import secrets
+import shutil
 from pathlib import Path
 
-from clusterrun.records.attempt import Batch
+from clusterrun.backends.slurm.sbatch_input import TO_REACH_SLURM
+from clusterrun.records.batch import Batch
 from clusterrun.runs.layout import RunDir
 from clusterrun.runs.live.orders import Launch
+from clusterrun.runs.plans import read_environment
 from clusterrun.spec.job import Job
 from clusterrun.spec.plan import Plan
 from clusterrun.spec.shell.placeholders import fill_text
-from clusterrun.watchdog.resume_glob import Checkpoint, usable_checkpoints
+from clusterrun.watchdog.resume_glob import FoundCheckpoint, usable_checkpoints
 
 _HEARTBEAT_SECONDS = 1.0
+_SLURM_COMMANDS = ("srun", "sbatch", "squeue", "scontrol", "scancel", "sinfo")
 
 
 def workdir(job: Job) -> Path:
-    """`setup` may have changed it."""
+    """Where the program runs: the job's `workdir`, or wherever `setup` went from there."""
     return Path(os.environ.get("CLUSTERRUN_WORKDIR") or job.workdir)
 
 
-def checkpoints_of(job: Job, run: RunDir, damaged: list[str]) -> list[Checkpoint]:
+def restore_commands(run: RunDir) -> None:
+    """Put back what `setup` took away and clusterrun needs: bash, SLURM's commands, and the way to the controller.
+
+    The folders go at the end of PATH, so whatever `setup` chose still comes first.
+    """
+    submitted = read_environment(run) if run.environment.exists() else {}
+    for name in TO_REACH_SLURM:
+        if name in submitted:
+            os.environ.setdefault(name, submitted[name])
+    places = os.pathsep.join(filter(None, [submitted.get("PATH"), os.defpath]))
+    for command in ("bash", *(_SLURM_COMMANDS if submitted else ())):
+        if not shutil.which(command) and (found := shutil.which(command, path=places)):
+            os.environ["PATH"] = os.pathsep.join(filter(None, [os.environ.get("PATH"), str(Path(found).parent)]))
+
+
+def checkpoints_of(job: Job, run: RunDir, damaged: list[str]) -> list[FoundCheckpoint]:
     if not job.resume:
         return []
     values = {name: glob.escape(value) for name, value in (job.vars | {"run_dir": str(run.path)}).items()}
@@ -39,12 +58,14 @@ def launch_for(
     batch: Batch,
     nodes: tuple[str, ...],
     port: int,
-    checkpoint: Checkpoint | None,
+    checkpoint: FoundCheckpoint | None,
 ) -> Launch:
-    job, watchdog = plan.job, plan.job.watchdog
+    job = plan.job
+    watchdog = job.watchdog
     deadlines = (watchdog.step_timeout or math.inf, watchdog.pause_timeout, watchdog.startup_timeout)
     # A collective must outwait the watchdog, which can save a checkpoint first and name the culprit.
     longest_wait = max(watchdog.busy_timeout, watchdog.step_timeout or 0, *deadlines[1:])
+    every_seconds = None if job.checkpoint.every_steps else job.checkpoint.every_seconds or math.inf
     env = {
         "MASTER_ADDR": "127.0.0.1" if plan.local else plan.site.master_addr.replace("{node}", nodes[0]),
         "MASTER_PORT": port,
@@ -55,9 +76,7 @@ def launch_for(
         "CLUSTERRUN_BATCH_SCOPE": batch.size and job.batch.scope,
         "CLUSTERRUN_CHECKPOINT_DIR": run.checkpoints,
         "CLUSTERRUN_CHECKPOINT_EVERY_STEPS": job.checkpoint.every_steps,
-        "CLUSTERRUN_CHECKPOINT_EVERY_SECONDS": None
-        if job.checkpoint.every_steps
-        else job.checkpoint.every_seconds or math.inf,
+        "CLUSTERRUN_CHECKPOINT_EVERY_SECONDS": every_seconds,
         "CLUSTERRUN_CHECKPOINT_KEEP": job.checkpoint.keep,
         "CLUSTERRUN_GROUP_TIMEOUT_SECONDS": math.ceil(longest_wait + job.checkpoint.timeout + 600),
         "CLUSTERRUN_GPUS_PER_NODE": job.resources.gpus_per_node,
@@ -84,6 +103,7 @@ def launch_for(
         tasks_per_node=job.tasks_per_node,
         heartbeat_seconds=max(0.2, min(_HEARTBEAT_SECONDS, min(deadlines) / 4)),
         supervisor_pid=os.getpid() if plan.local else None,
+        job_pid=os.getppid() if plan.local else None,
     )
 
 

@@ -5,18 +5,21 @@ from __future__ import annotations
 import collections
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from clusterrun.probe.activity import Activity
+from clusterrun.probe.slot import NONE
+from clusterrun.records import events
 from clusterrun.records.heartbeat import Heartbeat
 from clusterrun.rules.deadlines import Verdict
 from clusterrun.rules.progress import highest
-from clusterrun.runs.journal.event_text import LOADING_SECONDS
-from clusterrun.runs.journal.store import Busy
+from clusterrun.rules.ranks import quit_on_sigterm
+from clusterrun.runs.journal.status_text import LOADING_SECONDS
 from clusterrun.runs.layout import AttemptDir
 from clusterrun.runs.live.progress import Progress, write_progress
 from clusterrun.runs.live.timing import total_milliseconds
-from clusterrun.watchdog.tenure import Tenure
+from clusterrun.watchdog.allocation_watch import AllocationWatch
+from clusterrun.watchdog.owned_journal import OwnedJournal
 
 _WRITE_SECONDS = 1.0
 _RATE_WINDOW = 60  # writes
@@ -25,14 +28,27 @@ _MOST_NOTES = 50
 
 
 class Reporter:
-    def __init__(self, attempt: AttemptDir, tenure: Tenure) -> None:
-        self._attempt, self._tenure = attempt, tenure
+    def __init__(self, attempt: AttemptDir, journal: OwnedJournal, watch: AllocationWatch) -> None:
+        self._attempt = attempt
+        self._journal = journal
+        self._watch = watch
         self._told: set[str] = set()
         self._recent = collections.deque[tuple[float, int]](maxlen=_RATE_WINDOW)
-        self._write_at = self._keep_at = 0.0
-        self._steps, self._saves = 0, (0, -1)
+        self._write_at = 0.0
+        self._keep_at = 0.0  # when the next point goes into the history
+        self._steps = 0
+        self._saves: tuple[int, int] | None = None  # their count, and the step of the last
         self.first_step_at: float | None = None
-        self._stepped_at = self._safe_at = 0.0
+        self._stepped_at = 0.0
+        self._safe_at = 0.0
+
+    def go_on_from(self, history: Sequence[Progress], last: Progress, notes: Iterable[str]) -> None:
+        """Take up what an earlier supervisor had reported of this attempt."""
+        self._told.update(notes)
+        self._steps = last.steps
+        self.first_step_at = next((point.seconds for point in [*history, last] if point.steps), None)
+        self._stepped_at = last.seconds - last.stalled_seconds
+        self._safe_at = last.seconds - last.unsaved_seconds
 
     def update(self, now: float, ranks: Sequence[Heartbeat], verdict: Verdict, *, last: bool = False) -> None:
         self._follow(now, ranks)
@@ -44,14 +60,13 @@ class Reporter:
             self._keep_at = now * (1 + _HISTORY_GROWTH)
         try:
             write_progress(self._attempt, self._progress(now, ranks, verdict), keep=keep)
-            for text in _remarks(ranks, verdict):
-                if text not in self._told and len(self._told) < _MOST_NOTES:
-                    self._tenure.say("note", text=text)
-                    self._told.add(text)
         except OSError as error:
-            self._tenure.reserve.give_up_after(error)
-        except Busy:
-            pass
+            self._journal.disk_reserve.give_up_after(error)
+        for text in _remarks(ranks, verdict):
+            if text not in self._told and len(self._told) < _MOST_NOTES:
+                if not self._journal.remark(events.Note(text)):
+                    return  # it is tried again next time
+                self._told.add(text)
 
     def unsaved_seconds(self, now: float) -> float:
         """The time since the last step that a checkpoint holds."""
@@ -60,11 +75,13 @@ class Reporter:
     def _follow(self, now: float, ranks: Sequence[Heartbeat]) -> None:
         steps = max((rank.steps for rank in ranks), default=0)
         if steps > self._steps:
-            self._steps, self._stepped_at = steps, now
+            self._steps = steps
+            self._stepped_at = now
             self.first_step_at = self.first_step_at or now
         saves = sum(rank.saves for rank in ranks), max((rank.saved_position for rank in ranks), default=-1)
-        if saves != self._saves:
-            self._saves, self._safe_at = saves, self._stepped_at
+        if self._saves not in (None, saves):
+            self._safe_at = self._stepped_at
+        self._saves = saves
 
     def _progress(self, now: float, ranks: Sequence[Heartbeat], verdict: Verdict) -> Progress:
         rate = None
@@ -72,7 +89,8 @@ class Reporter:
             self._recent.append((now, self._steps))
             then, steps_then = self._recent[0]
             rate = (self._steps - steps_then) / (now - then) if now > then else None
-        left, totals = self._tenure.seconds_left(), total_milliseconds(ranks) or [(0, 0, 0, 0)]
+        left = self._watch.seconds_left()
+        totals = total_milliseconds(ranks) or [(0, 0, 0, 0)]
         data_ms, compute_ms, waiting_ms, other_ms = (sum(part) // len(totals) for part in zip(*totals, strict=True))
         return Progress(
             time=round(time.time(), 3),
@@ -104,6 +122,11 @@ def _remarks(ranks: Sequence[Heartbeat], verdict: Verdict) -> Iterator[str]:
     for rank in ranks:
         yield from rank.notes
         never_seen = rank.activity is Activity.UNSEEN and not rank.pid
+        if rank.exit_code == 0 and rank.steps_since_sigterm != NONE and not quit_on_sigterm(rank):
+            yield (
+                f"The program handled a SIGTERM from outside, made {rank.steps_since_sigterm} more steps, and exited "
+                "with status 0. Whether it had finished its work is not known."
+            )
         if never_seen and verdict.stalled_seconds > LOADING_SECONDS:
             yield "The probe can't see the program (it has not imported torch), so a hang in it goes unnoticed."
         if rank.activity is Activity.DATA and rank.loader_workers > rank.cpus > 0 and rank.data_ms > 10_000:

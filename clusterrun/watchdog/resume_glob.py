@@ -11,7 +11,7 @@ from pathlib import Path
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class FoundCheckpoint:
     path: Path
     identity: str  # changes when the file is written again, which gives a damaged one another chance
 
@@ -25,14 +25,14 @@ class Checkpoint:
         }
 
 
-def usable_checkpoints(pattern: str, workdir: Path, damaged: Collection[str]) -> list[Checkpoint]:
+def usable_checkpoints(pattern: str, workdir: Path, damaged: Collection[str]) -> list[FoundCheckpoint]:
     """Oldest first, by the numbers in their names: a copy or a skewed clock makes nonsense of modification times."""
     found = []
     for name in sorted(glob.glob(pattern, root_dir=workdir, recursive=True), key=_natural):  # noqa: PTH207
         path = workdir / name
         with contextlib.suppress(OSError):
             status = path.stat()
-            found.append(Checkpoint(path, f"{path} ({status.st_size} bytes, {status.st_mtime_ns:x})"))
+            found.append(FoundCheckpoint(path, f"{path} ({status.st_size} bytes, {status.st_mtime_ns:x})"))
     return [checkpoint for checkpoint in found if checkpoint.identity not in damaged]
 
 

@@ -1,4 +1,9 @@
-"""The batch step: take the run over, then start attempts until it ends or moves to another allocation."""
+"""The supervisor's loop.
+
+One supervisor runs in each allocation of a run. It claims the run, and from then on does what the run's state in the
+journal calls for: start an attempt, watch it to its end, or hand the run over to a new allocation. It keeps no state
+of its own that matters, so a supervisor that is restarted at any point takes up where the journal stands.
+"""
 
 from __future__ import annotations
 
@@ -6,214 +11,218 @@ import contextlib
 import os
 from dataclasses import replace
 
-from clusterrun.backends.slurm.commands import SlurmError
-from clusterrun.backends.slurm.job_log import ending, last_ending
-from clusterrun.backends.slurm.queue import SlurmQueue
-from clusterrun.records.attempt import Cause, Decision, Diagnosis, Outcome, Route, State
-from clusterrun.rules.progress import measure
-from clusterrun.rules.recovery import MEMORY, Situation, decide
+from clusterrun.backends.errors import SchedulerError, with_second_try
+from clusterrun.backends.submission import holders_ending
+from clusterrun.records import events
+from clusterrun.records.attempt import Diagnosis, Outcome
+from clusterrun.records.causes import Cause
+from clusterrun.records.decisions import Complete, Decision, Route
+from clusterrun.records.state import State
+from clusterrun.rules import lifecycle
+from clusterrun.rules.diagnosis.slurm_log import job_ending
+from clusterrun.rules.lifecycle import Claim, LifeState
+from clusterrun.rules.recovery import Situation, decide
 from clusterrun.runs import usage
-from clusterrun.runs.abandoned import abandoned_outcome
+from clusterrun.runs.abandoned import abandoned_outcome, order_to_end
 from clusterrun.runs.journal.status import RunStatus
-from clusterrun.runs.live.orders import Orders, write_launch, write_orders
-from clusterrun.runs.plans import rules_of
+from clusterrun.runs.live.orders import Orders, read_launch, write_launch, write_orders
+from clusterrun.runs.plans import recovery_policy
+from clusterrun.spec.plan import Plan
 from clusterrun.watchdog import launching
+from clusterrun.watchdog.allocation_watch import AllocationWatch
 from clusterrun.watchdog.attempt import LiveAttempt
-from clusterrun.watchdog.handover import hand_over
+from clusterrun.watchdog.handover import Handover
+from clusterrun.watchdog.owned_journal import OwnedJournal, RunLost
 from clusterrun.watchdog.ports import reserved_port
-from clusterrun.watchdog.resume_glob import Checkpoint
-from clusterrun.watchdog.staging import stage
-from clusterrun.watchdog.tenure import Superseded, Tenure
-from clusterrun.watchdog.workers import Workers
+from clusterrun.watchdog.preparation import fence_stragglers, stage
+from clusterrun.watchdog.resume_glob import FoundCheckpoint
 
+_EXIT_STATUSES = {State.COMPLETED: 0, State.FAILED: 1, State.CANCELLED: 1}
 _CONTINUES_ELSEWHERE = 75  # not 0, or a job that depends on this one would start too early
-_STRAGGLER_SILENCE_SECONDS = 3
-_STRAGGLER_SECONDS = 90
 
 
 class Supervisor:
-    def __init__(self, tenure: Tenure) -> None:
-        self._tenure, self._journal, self._plan = tenure, tenure.journal, tenure.plan
-        self._run, self._job = tenure.journal.run, tenure.plan.job
-        self._rules = rules_of(tenure.plan)
+    def __init__(self, plan: Plan, journal: OwnedJournal, watch: AllocationWatch) -> None:
+        self._plan = plan
+        self._policy = recovery_policy(plan)
+        self._journal = journal
+        self._watch = watch
+        self._allocation = watch.allocation
+        self._attempt: LiveAttempt | None = None
 
     def run(self) -> int:
         """The job's exit status."""
         try:
-            if not self._take_over():
+            if not self._claim_the_run():
                 return 0
-            self._tenure.ask_scheduler()
-            self._fence_stragglers()
-            self._work()
-        except Superseded:
+            status = self._follow_the_state()
+        except RunLost:
+            if self._attempt:
+                self._attempt.ending.end_processes_of_lost_run()
             return 1
-        self._tenure.reserve.release()
-        status = self._journal.status()
-        if status.state.final:
-            self._run.environment.unlink(missing_ok=True)
-        if status.state is State.CANCELLED and not self._plan.local and not self._tenure.signalled:
-            with contextlib.suppress(SlurmError):  # so that SLURM's records say so too
-                SlurmQueue().cancel(self._tenure.allocation.job_id)
-        return {State.COMPLETED: 0, State.FAILED: 1, State.CANCELLED: 1}.get(status.state, _CONTINUES_ELSEWHERE)
+        if self._attempt:
+            self._attempt.ending.let_saves_finish()
+        self._journal.disk_reserve.release()
+        if status.state is State.CANCELLED and not self._watch.signalled:
+            with contextlib.suppress(SchedulerError):
+                with_second_try(self._allocation.cancel)
+        return _EXIT_STATUSES.get(status.state, _CONTINUES_ELSEWHERE)
 
-    def _take_over(self) -> bool:
-        """False where this job has no business running: the run has ended, or belongs to another job."""
-        allocation = self._tenure.allocation
-        with self._journal.locked():
+    def _follow_the_state(self) -> RunStatus:
+        """Returns once the run has ended, or is back in the queue."""
+        while True:
             status = self._journal.status()
-            if status.state.final:
-                return False
-            if status.submitting and allocation.job_id not in status.job_ids:
-                self._journal.append("submitted", job_id=allocation.job_id)
-            elif allocation.job_id != status.job_id:
-                return False
-            before = last_ending(status)
-            self._journal.append(
-                "allocated", job_id=allocation.job_id, restarts=allocation.restarts, log_offset=self._tenure.log_offset
+            match status.life.state:
+                case LifeState.ALLOCATED:
+                    self._start_attempt(status)
+                case LifeState.TRAINING | LifeState.DIAGNOSED:
+                    self._take_over_attempt(status)
+                case LifeState.LEAVING:
+                    decision = status.attempts[-1].decision
+                    assert decision
+                    Handover(self._journal, self._watch).run(decision.routes)
+                case LifeState.SUBMITTING:  # the last supervisor was killed in the middle of a resubmission
+                    routes = [route for route in (Route.RESUBMIT, Route.REQUEUE) if route in self._policy.routes]
+                    Handover(self._journal, self._watch).run(routes)
+                case _:
+                    return status
+
+    def _claim_the_run(self) -> bool:
+        """False where this job has no business running: the run has ended, or belongs to another job."""
+        allocation = self._allocation
+        with self._journal.locked() as status:
+            match lifecycle.claim(status.life, allocation.job_id, allocation.restarts):
+                case Claim.NONE:
+                    return False
+                case Claim.RETURN:
+                    assert status.life.holder
+                    self._watch.log_offset = status.life.holder.log_offset
+                    return True
+                case Claim.ADOPT:
+                    self._journal.record(events.Submitted(allocation.job_id))
+            self._close_last_allocation(self._journal.status())
+            if not self._journal.status().life.is_over:
+                self._journal.record(events.Allocated(allocation.job_id, allocation.restarts, self._watch.log_offset))
+            return True
+
+    def _close_last_allocation(self, status: RunStatus) -> None:
+        """Record what its supervisor did not live to: the end of its attempt, or a cancellation."""
+        logged = holders_ending(status)
+        cancelled = lifecycle.cancellation(status.life, logged)
+        if status.open_attempt:
+            # Only a node's death takes the supervisor without a line in the log.
+            why = (
+                cancelled or logged or status.open_attempt.diagnosis or job_ending(Cause.NODE_FAILURE, confirmed=False)
             )
-            cancelled = status.cancel_requested or (before and before.cause is Cause.CANCELLED)
-            if attempt := status.open_attempt:
-                # Only a node's death takes the supervisor without a line in the log.
-                why = before or attempt.diagnosis or ending(Cause.NODE_FAILURE, confirmed=False)
-                why = ending(Cause.CANCELLED) if cancelled else why
-                self._conclude(why, abandoned_outcome(status, attempt, why.cause), None, serves=False)
-            elif cancelled:
-                self._tenure.say("finished", state=State.CANCELLED, reason="cancelled during a recovery")
-            return not self._journal.status().state.final
+            order_to_end(status, grace_seconds=1)
+            self._conclude(why, abandoned_outcome(status, why.cause) or Outcome(), None, allocation_serves=False)
+        elif cancelled:
+            self._journal.record(lifecycle.end_run(status.life, cancelled))
 
-    def _fence_stragglers(self) -> None:
-        """On a node that SLURM has lost, the last attempt's processes run on. They still read their orders."""
-        attempts = self._journal.status().attempts
-        if not attempts:
+    def _start_attempt(self, status: RunStatus) -> None:
+        """Run one attempt to its end, unless something keeps it from starting."""
+        obstacle = self._watch.interruption()
+        if not obstacle and not status.life.attempts_with_holder:
+            fence_stragglers(status, self._watch)
+            obstacle = stage(self._plan, status, self._watch) or self._watch.interruption()
+        if obstacle:
+            self._give_up_allocation(obstacle)
             return
-        fleet = Workers(self._run.attempt(attempts[-1].number), attempts[-1].nodes, tasks_per_node=1)
-        fleet.order(end=True)
-        give_up = fleet.clock.now() + _STRAGGLER_SECONDS
 
-        def ticks() -> dict[int, int]:
-            return {rank.task: rank.tick for rank in fleet.ranks if not rank.ended and not rank.worker_lost}
-
-        fleet.poll()
-        while (before := ticks()) and fleet.clock.now() < give_up and not self._tenure.signalled:
-            if not fleet.wait_until(lambda: ticks() != before, _STRAGGLER_SILENCE_SECONDS):
-                return
-
-    def _work(self) -> None:
-        obstacle = stage(self._tenure, self._journal.status())
-        worked_here = False
-        while not (obstacle := obstacle or self._tenure.interruption()):
-            if self._attempt().routes != (Route.RELAUNCH,):
-                return
-            worked_here = True
-        self._leave_between_attempts(obstacle, worked_here=worked_here)
-
-    def _leave_between_attempts(self, why: Diagnosis, *, worked_here: bool) -> None:
-        situation = Situation(why, Outcome(further=True), self._journal.status().batch, allocation_serves=False)
-        routes = decide(situation, self._rules).routes
-        if why.cause is Cause.CANCELLED:
-            self._tenure.say("finished", state=State.CANCELLED, reason=why.summary)
-        elif not routes or why.cause in MEMORY or (why.cause is Cause.TIME_LIMIT and not worked_here):
-            self._tenure.say("finished", state=State.FAILED, reason="\n".join([why.summary, *why.evidence]))
-        else:
-            hand_over(self._tenure, routes)
-
-    def _attempt(self) -> Decision:
-        status, allocation = self._journal.status(), self._tenure.allocation
         number = len(status.attempts) + 1
-        folder, found = self._run.attempt(number), self._checkpoints(status)
-        checkpoint = found[-1] if found else None
+        folder = self._journal.run.attempt(number)
+        checkpoint = next(reversed(self._checkpoints(status)), None)
         with reserved_port() as port:
             launch = launching.launch_for(
                 self._plan,
-                self._run,
+                self._journal.run,
                 attempt=number,
                 batch=status.batch,
-                nodes=allocation.nodes,
+                nodes=self._allocation.nodes,
                 port=port,
                 checkpoint=checkpoint,
             )
             folder.create()
-            self._tenure.reserve.renew()
+            self._journal.disk_reserve.renew()
             write_launch(folder.launch, launch)
             write_orders(folder.orders, Orders())  # NFS would remember for a minute that there was no such file
-            self._tenure.say(
-                "attempt_started",
-                number=number,
-                batch=status.batch,
-                nodes=allocation.nodes,
-                checkpoint=str(checkpoint.path) if checkpoint else "",
-            )
-            live = LiveAttempt(self._tenure, folder, launch, allocation.start_workers(folder))
-            try:
-                diagnosis = live.run()
-                gone = live.end_processes(or_until_signalled=True)
-                outcome = self._measure(live, status, diagnosis, checkpoint)
-                outcome = replace(outcome, survivors=outcome.survivors or int(not gone))
-                decision = self._conclude(diagnosis, outcome, checkpoint, serves=self._allocation_serves(outcome))
-                if decision.routes and decision.routes != (Route.RELAUNCH,):
-                    hand_over(self._tenure, decision.routes)
-                if not live.over:
-                    live.linger()
-                return decision
-            finally:
-                if not live.over:
-                    live.end_processes()
+            with self._journal.locked() as status:
+                if lifecycle.cancellation(status.life):
+                    return  # it came just now; the next turn of the loop ends the run
+                path = str(checkpoint.path) if checkpoint else ""
+                self._journal.record(events.AttemptStarted(number, status.batch, self._allocation.nodes, path))
+            tasks = self._allocation.start_workers(folder)
+            self._attempt = LiveAttempt(self._plan, self._journal, self._watch, launch, tasks)
+            self._finish_attempt(self._attempt, self._attempt.watch(), status, checkpoint)
 
-    def _measure(
-        self, live: LiveAttempt, status: RunStatus, diagnosis: Diagnosis | None, checkpoint: Checkpoint | None
-    ) -> Outcome:
-        now, found = live.fleet.clock.now(), self._checkpoints(status)
-        return measure(
-            live.fleet.ranks,
-            status.attempts,
-            diagnosis.cause if diagnosis else None,
-            new_checkpoint=bool(found and found[-1] != checkpoint) if self._job.resume else None,
-            seconds=now,
-            startup_seconds=live.reporter.first_step_at or 0.0,
-            unsaved_seconds=live.reporter.unsaved_seconds(now),
+    def _take_over_attempt(self, status: RunStatus) -> None:
+        """The last supervisor of this allocation died during this attempt, whose processes may still run."""
+        earlier, open_attempt = status.attempts[:-1], status.attempts[-1]
+        folder = self._journal.run.attempt(open_attempt.number)
+        tasks = self._allocation.left_running(folder.workers_log)
+        self._attempt = LiveAttempt(self._plan, self._journal, self._watch, read_launch(folder.launch), tasks)
+        diagnosis = self._attempt.take_over(open_attempt)
+        checkpoint = next(
+            (each for each in self._checkpoints(status) if str(each.path) == open_attempt.checkpoint), None
         )
+        self._finish_attempt(self._attempt, diagnosis, replace(status, attempts=earlier), checkpoint)
 
-    def _allocation_serves(self, outcome: Outcome) -> bool:
-        needed = self._tenure.margin(saves=True) + 2 * outcome.startup_seconds
-        return not self._tenure.signalled and self._tenure.seconds_left() > needed
+    def _finish_attempt(
+        self, attempt: LiveAttempt, diagnosis: Diagnosis | None, before: RunStatus, checkpoint: FoundCheckpoint | None
+    ) -> None:
+        """`before` is the run without this attempt, and `checkpoint` what the attempt was told to resume from."""
+        all_gone = attempt.ending.end_processes()
+        newest = next(reversed(self._checkpoints(before)), checkpoint)
+        new_checkpoint = newest != checkpoint if self._plan.job.resume else None
+        outcome = attempt.outcome(before.attempts, diagnosis, new_checkpoint=new_checkpoint)
+        if not all_gone:
+            outcome = replace(outcome, survivors=max(1, outcome.survivors))
+
+        # On a node that is cut off, a job that has been cancelled gets no signal. Only the controller knows.
+        may_not_know = diagnosis and not diagnosis.cause.traits.routine and not self._watch.signalled
+        state = self._watch.ask_scheduler() if may_not_know else None
+        if diagnosis and diagnosis.cause is not Cause.CANCELLED:
+            diagnosis = lifecycle.cancellation(self._journal.life(), self._watch.schedulers_word(state)) or diagnosis
+        is_ending = self._watch.signalled or bool(state and state.ending)
+        has_time = self._watch.seconds_left() > self._watch.margin(saves=True) + 2 * outcome.startup_seconds
+        self._conclude(diagnosis, outcome, checkpoint, allocation_serves=has_time and not is_ending)
 
     def _conclude(
-        self, diagnosis: Diagnosis | None, outcome: Outcome, checkpoint: Checkpoint | None, *, serves: bool
-    ) -> Decision:
-        with self._tenure.owning() as status:
-            attempt = status.attempts[-1]
-            if diagnosis is None:
-                decision = Decision(None, "")
-            else:
+        self,
+        diagnosis: Diagnosis | None,
+        outcome: Outcome,
+        checkpoint: FoundCheckpoint | None,
+        *,
+        allocation_serves: bool,
+    ) -> None:
+        """Decide what follows the open attempt, and journal that."""
+        with self._journal.locked() as status:
+            decision: Decision = Complete()
+            if diagnosis:
+                others = [each for each in self._checkpoints(status) if checkpoint and each.path != checkpoint.path]
                 situation = Situation(
                     diagnosis,
                     outcome,
                     status.batch,
                     earlier=status.attempts[status.attempts_before_resume : -1],
-                    allocation_serves=serves,
+                    allocation_serves=allocation_serves,
                     checkpoint=checkpoint.identity if checkpoint else "",
-                    has_older_checkpoint=any(
-                        checkpoint and c.path != checkpoint.path for c in self._checkpoints(status)
-                    ),
+                    has_older_checkpoint=bool(others),
                 )
-                decision = decide(situation, self._rules)
-            self._tenure.say(
-                "attempt_ended", number=attempt.number, diagnosis=diagnosis, outcome=outcome, decision=decision
-            )
-        summary = usage.Summary(
-            status.id,
-            self._plan.site.partition_name or os.environ.get("SLURM_JOB_PARTITION"),
-            nodes=attempt.nodes,
-            blamed_nodes=decision.exclude,
-            gpus=status.gpus,
-            seconds=outcome.seconds,
-            lost_seconds=outcome.lost_seconds,
-            hung=bool(diagnosis and diagnosis.hung),
-            cause=diagnosis.cause.value if diagnosis else None,
-            action=decision.action.value if decision.action else None,
-        )
-        usage.record_attempt(self._plan.site.usage_dir, summary)
-        return decision
+                decision = decide(situation, self._policy)
+            self._journal.record(lifecycle.end_attempt(status.life, diagnosis, outcome, decision))
+            ended = self._journal.status().attempts[-1]
+        partition = self._plan.site.partition_name or os.environ.get("SLURM_JOB_PARTITION")
+        usage.record_attempt(self._plan.site.usage_dir, usage.summarise(status.id, partition, ended))
 
-    def _checkpoints(self, status: RunStatus) -> list[Checkpoint]:
-        return launching.checkpoints_of(self._job, self._run, status.bad_checkpoints)
+    def _give_up_allocation(self, obstacle: Diagnosis) -> None:
+        with self._journal.locked() as status:
+            situation = Situation(obstacle, Outcome(further=True), status.batch, allocation_serves=False)
+            routes = decide(situation, self._policy).routes
+            if not (routes and lifecycle.can_outlast(status.life, obstacle)):
+                self._journal.record(lifecycle.end_run(status.life, obstacle))
+                return
+        Handover(self._journal, self._watch).run(routes)
+
+    def _checkpoints(self, status: RunStatus) -> list[FoundCheckpoint]:
+        return launching.checkpoints_of(self._plan.job, self._journal.run, status.bad_checkpoints)

@@ -29,27 +29,36 @@ class Clock:
     """Monotonic seconds that stand still while this process does: suspended, or blocked on storage."""
 
     def __init__(self) -> None:
-        self._now, self._read_at = 0.0, time.monotonic()
+        self._now = 0.0
+        self._read_at = time.monotonic()
 
     def now(self) -> float:
-        before, self._read_at = self._read_at, time.monotonic()
+        before = self._read_at
+        self._read_at = time.monotonic()
         self._now += min(self._read_at - before, _LONGEST_GAP_SECONDS)
         return self._now
 
+    def skip(self, seconds: float) -> None:
+        self._now += seconds
+
     def sleep(self, seconds: float) -> None:
+        """In pieces, so that a long sleep is not taken for a suspension."""
+        piece = _LONGEST_GAP_SECONDS / 2
         while seconds > 0:
-            time.sleep(min(seconds, _LONGEST_GAP_SECONDS / 2))
-            seconds -= _LONGEST_GAP_SECONDS / 2
+            time.sleep(min(seconds, piece))
+            seconds -= piece
             self.now()
 
 
 class Workers:
     def __init__(self, attempt: AttemptDir, nodes: tuple[str, ...], tasks_per_node: int) -> None:
-        self.attempt, self.nodes, self.tasks_per_node = attempt, nodes, tasks_per_node
+        self.attempt = attempt
+        self.nodes = nodes
+        self.tasks_per_node = tasks_per_node
         self.tasks = len(nodes) * tasks_per_node
         self.clock = Clock()
         self.ranks: list[Heartbeat] = []
-        self.readable = True
+        self.readable = True  # at the last poll, every file could be read and the orders were out
         self.orders = read_orders(attempt.orders) or Orders()
         self._delivered = self.orders
         self._paths = [attempt.heartbeat(node) for node in range(len(nodes))]
@@ -58,17 +67,22 @@ class Workers:
     def poll(self) -> list[Heartbeat]:
         """The last heartbeat known of each rank."""
         self._deliver()
-        self.readable = self._delivered == self.orders
+        self.readable = self.orders_delivered
         for node, path in enumerate(self._paths):
             try:
                 self._by_node[node] = read_heartbeats(path)
             except FileNotFoundError:
-                self.readable &= not self._by_node[node]
+                if self._by_node[node]:  # else the node has just not written one yet
+                    self.readable = False
             except (OSError, ValueError):
                 self.readable = False
         self.ranks = [rank for ranks in self._by_node for rank in ranks]
         mark_device_waits(self.ranks)
         return self.ranks
+
+    @property
+    def orders_delivered(self) -> bool:
+        return self._delivered == self.orders
 
     def order(self, **changes: Any) -> None:
         self.orders = replace(self.orders, **changes)
@@ -89,7 +103,8 @@ class Workers:
 
     def unanswered(self) -> dict[int, str]:
         """The tasks that have neither answered the last roll call nor ended, with their nodes."""
-        heard = {r.task for r in self.ranks if r.ended or r.worker_lost or r.roll_call >= max(1, self.orders.roll_call)}
+        roll_call = max(1, self.orders.roll_call)
+        heard = {rank.task for rank in self.ranks if rank.ended or rank.worker_lost or rank.roll_call >= roll_call}
         return self.nodes_of(set(range(self.tasks)) - heard)
 
     def nodes_of(self, tasks: set[int] | frozenset[int]) -> dict[int, str]:
@@ -103,7 +118,7 @@ class Workers:
         return [codes.get(task) for task in range(self.tasks)]
 
     def _deliver(self) -> None:
-        if self._delivered != self.orders:
+        if not self.orders_delivered:
             with contextlib.suppress(OSError):  # tried again at the next poll
                 write_orders(self.attempt.orders, self.orders)
                 self._delivered = self.orders

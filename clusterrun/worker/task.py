@@ -39,7 +39,8 @@ class _Task:
         node_name = launch.nodes[number // launch.tasks_per_node]
         self.state = Heartbeat(rank=number, task=number, node=node_name, cpus=_cpus())
         self.orders = Orders()
-        self.supervisor = psutil.Process(launch.supervisor_pid) if launch.supervisor_pid else None
+        job_pid = launch.job_pid or launch.supervisor_pid
+        self.local_job = psutil.Process(job_pid) if job_pid else None
         self.old_oom_kills = cgroup.oom_kills()
         self.take_over_signals()
         if launch.attempt > 1:
@@ -112,7 +113,7 @@ class _Task:
         self.observer.relay(orders, self.state.task, stop=orders.checkpoint or self.state.terminated)
         if orders.end_children:
             self.observer.end_children_of_exiting()
-        if orders.end or (self.supervisor and not tree.is_alive(self.supervisor)):
+        if orders.end or (self.local_job and not tree.is_alive(self.local_job)):
             self.program.end(orders.grace_seconds)
 
     def report(self, *, urgent: bool) -> None:

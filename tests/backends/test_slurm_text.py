@@ -6,15 +6,18 @@ import threading
 
 import pytest
 
-from clusterrun.backends.base import Facts
-from clusterrun.backends.slurm.allocation import SlurmAllocation, parse_facts
-from clusterrun.backends.slurm.commands import SlurmError, Unreachable, error_from
+from clusterrun.backends.base import AllocationState
+from clusterrun.backends.errors import SchedulerError, Unreachable
+from clusterrun.backends.slurm.allocation import SlurmAllocation, parse_state
+from clusterrun.backends.slurm.commands import error_from
 from clusterrun.backends.slurm.queue import SlurmQueue
 from clusterrun.backends.slurm.sbatch import job_id_in, sbatch
 from clusterrun.backends.slurm.sbatch_input import exclusion, sbatch_environment, target_cluster
 from clusterrun.control.cancelling import cancel
 from clusterrun.control.reconcile import current_statuses
-from clusterrun.records.attempt import Batch
+from clusterrun.records import events
+from clusterrun.records.batch import Batch
+from clusterrun.records.causes import Cause
 from clusterrun.runs.journal.store import Journal
 from clusterrun.runs.layout import RunDir
 
@@ -59,33 +62,37 @@ def run(tmp_path):
 def submitted(run, cluster):
     journal = Journal(run)
     with journal.locked():
-        journal.append("created", id="a", name="a", local=False, gpus=0, batch=Batch(None, 1))
-        journal.append("submitting", cluster=cluster)
-        journal.append("submitted", job_id="7")
+        journal.append(events.Created("a", "a", local=False, gpus=0, batch=Batch(None, 1)))
+        journal.append(events.Submitting(cluster))
+        journal.append(events.Submitted("7"))
     return run
 
 
 @pytest.fixture
-def allocation(commands, monkeypatch):
+def allocation(commands, run, monkeypatch):
     for name, value in {"JOB_ID": "7", "JOB_NODELIST": "n[1-2]", "CLUSTER_NAME": "home"}.items():
         monkeypatch.setenv(f"SLURM_{name}", value)
     commands.reply("scontrol", "n1\nn2\n")
-    return lambda: SlurmAllocation(4, ())
+    return lambda: SlurmAllocation(run, 4, ())
 
 
-FACTS = {
-    "RUNNING|59:58|1:00:00|N/A|0|": Facts(seconds_left=3598, limit_seconds=3600),
-    "RUNNING|UNLIMITED|UNLIMITED|N/A|0|": Facts(),
-    "RUNNING|INVALID|1:00|N/A|0|": Facts(seconds_left=0, limit_seconds=60),
-    "RUNNING|INVALID|INVALID|N/A|0|": Facts(),  # a limit of over a year
-    "SIGNALING|0:09|2-00:00:00|2026-01-02T03:04:05|0|": Facts(True, 9, 172800, preempted=True),
-    "COMPLETING|NOT_SET|NOT_SET|N/A|1|": Facts(running=False, requeued=True),
+STATES = {
+    "RUNNING|59:58|1:00:00|N/A|0|None|": AllocationState(seconds_left=3598, limit_seconds=3600),
+    "RUNNING|UNLIMITED|UNLIMITED|N/A|0|None|": AllocationState(),
+    "RUNNING|INVALID|1:00|N/A|0|None|": AllocationState(seconds_left=0, limit_seconds=60),
+    "RUNNING|INVALID|INVALID|N/A|0|None|": AllocationState(),  # a limit of over a year
+    "SIGNALING|0:09|2-00:00:00|2026-01-02T03:04:05|0|None|": AllocationState(True, 9, 172800, Cause.PREEMPTED),
+    "COMPLETING|NOT_SET|NOT_SET|N/A|1|BeginTime|": AllocationState(False, ending=Cause.REQUEUED, requeued=True),
+    "COMPLETING|NOT_SET|NOT_SET|N/A|0|TimeLimit|": AllocationState(False, ending=Cause.TIME_LIMIT),
+    "COMPLETING|NOT_SET|NOT_SET|N/A|0|NodeDown|": AllocationState(False, ending=Cause.NODE_FAILURE),
+    "COMPLETING|NOT_SET|NOT_SET|N/A|0|None|": AllocationState(False, ending=Cause.CANCELLED),
+    "CANCELLED|NOT_SET|NOT_SET|N/A|1|None|": AllocationState(False, ending=Cause.CANCELLED, requeued=True),
 }
 
 
-@pytest.mark.parametrize("row", FACTS)
-def test_facts(row):
-    assert parse_facts(f"{row}\n", restarts=0) == FACTS[row]
+@pytest.mark.parametrize("row", STATES)
+def test_the_state_of_our_allocation(row):
+    assert parse_state(f"{row}\n", restarts=0) == STATES[row]
 
 
 @pytest.mark.parametrize(
@@ -137,7 +144,7 @@ def test_sbatch_has_its_own_environment_and_leaves_ours_alone(commands, run, cap
     commands.reply("sbatch", "sbatch: error: Invalid qos specification\n", status=1)
     (watcher := threading.Thread(target=watch)).start()
     try:
-        with pytest.raises(SlurmError, match="Invalid qos"):
+        with pytest.raises(SchedulerError, match="Invalid qos"):
             sbatch(run, {"PATH": os.defpath, "SLURM_CLUSTERS": "far"}, after="6", exclude=())
     finally:
         done.set()
@@ -159,7 +166,7 @@ def test_an_exclusion_keeps_the_scripts_own():
 
 def test_an_exclusion_on_requeue_keeps_the_jobs_own(commands, allocation):
     commands.reply("squeue", "n[8-9]\n")
-    allocation().exclude(["n2"])
+    allocation().exclude(["n2"], os.environ)
     assert commands.calls("squeue")[0].endswith("-o %x")  # before 24.05, `-O ExcNodes` prints nothing and succeeds
     assert commands.calls("scontrol")[-1] == "here: scontrol update JobId=7 ExcNodeList=n[8-9],n2"
 
@@ -200,7 +207,7 @@ def test_where_a_job_goes(commands, directive, env, cluster):
 
 @pytest.mark.parametrize("several", ["all", "near,far"])
 def test_sbatch_may_not_pick_the_cluster(several):
-    with pytest.raises(SlurmError, match="one cluster"):
+    with pytest.raises(SchedulerError, match="one cluster"):
         target_cluster({"SLURM_CLUSTERS": several}, "")
 
 

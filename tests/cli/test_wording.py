@@ -20,8 +20,13 @@ from clusterrun.cli.views.rank_view import rank_lines
 from clusterrun.cli.views.time_use import time_use
 from clusterrun.errors import BadInput
 from clusterrun.probe.activity import Activity
-from clusterrun.records.attempt import Action, Batch, Cause, Decision, Diagnosis, Outcome
+from clusterrun.records import events
+from clusterrun.records.attempt import Diagnosis, Outcome
+from clusterrun.records.batch import Batch
+from clusterrun.records.causes import Cause
+from clusterrun.records.decisions import Stop
 from clusterrun.records.heartbeat import Heartbeat
+from clusterrun.records.state import State
 from clusterrun.runs.journal.store import Journal
 from clusterrun.runs.live.heartbeats import write_heartbeats
 from tests.cli.stage import paper_run
@@ -41,8 +46,7 @@ def beat(run, *ranks):
 
 def stop(run, cause=Cause.ERROR, steps=5):
     diagnosis = Diagnosis(cause, "rank 0 failed", traceback="KeyError: 'old'")
-    decision = Decision(Action.STOP, "it is no use")
-    Journal(run).append("attempt_ended", number=1, diagnosis=diagnosis, outcome=Outcome(steps), decision=decision)
+    Journal(run).append(events.AttemptEnded(1, diagnosis, Outcome(steps), Stop("it is no use")))
 
 
 def logs(run, capsys, **options):
@@ -76,7 +80,7 @@ def test_a_rank_that_the_supervisor_ended_is_told_from_one_that_died(tmp_path):
     write_heartbeats(run.attempt(1).snapshot, [gone[0], *(Heartbeat(n, n, activity=Activity.STEP) for n in (1, 2, 3))])
     beat(run, *gone)
     assert "ended by clusterrun" not in run_view.panel(read(run))
-    Journal(run).append("diagnosed", diagnosis=Diagnosis(Cause.KILLED, "rank 0 was killed from outside"))
+    Journal(run).append(events.Diagnosed(Diagnosis(Cause.KILLED, "rank 0 was killed from outside")))
     assert ["ended by clusterrun" in line for line in rank_lines(read(run))] == [False, True, True, False]
 
 
@@ -89,11 +93,12 @@ def test_a_resume_that_fails_in_setup_is_not_blamed_on_the_attempt_before(tmp_pa
     assert logs(run, capsys).out == "rank's log"
 
     journal = Journal(run)
-    journal.append("resumed", overrides=[], batch=Batch(32, 1), gpus=0, effective_batch_changed=False)
-    journal.append("submitted", job_id="8")
+    journal.append(events.Resumed((), Batch(32, 1), gpus=0, effective_batch_changed=False))
+    journal.append(events.Submitting(None))
+    journal.append(events.Submitted("8"))
     assert logs(run, capsys, job=True).out == "old job"
     run.job_log("8").write_text("setup failed")
-    journal.append("finished", state="failed", reason="the script ended")
+    journal.append(events.Finished(State.FAILED, "the script ended"))
     assert "KeyError" not in watching.ending(read(run))
     assert "Mend the error" not in explain(read(run))
     assert logs(run, capsys).out == logs(run, capsys, job=True).out == "setup failed"
@@ -115,7 +120,7 @@ def test_explain_ends_with_a_command_that_can_be_copied(tmp_path, monkeypatch, c
 
 def test_a_run_cancelled_in_the_queue_says_so_once(tmp_path):
     run = paper_run(tmp_path, "paper-a")
-    Journal(run).append("finished", state="cancelled", reason="the job was cancelled")
+    Journal(run).append(events.Finished(State.CANCELLED, "the job was cancelled"))
     assert explain(read(run)).startswith("paper-a was cancelled.\n")
 
 

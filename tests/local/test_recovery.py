@@ -111,10 +111,10 @@ def test_explain_on_a_run_that_hangs_right_now(user):
     run.finish("cancelled")
 
 
-def test_a_killed_supervisor_leaves_no_program_and_a_run_that_resumes(user):
+def test_a_job_whose_first_process_is_killed_leaves_no_program_and_a_run_that_resumes(user):
     run = user.submit(local=True, command=program("beating"))
     run.await_steps()
-    run.supervisor().kill()
+    run.supervisor().parent().kill()
     assert "supervisor died" in run.finish("failed")["reason"]
     (user.folder / "finish").touch()
     user.cli("resume", run.path, "--wait")

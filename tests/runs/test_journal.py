@@ -2,13 +2,20 @@ import errno
 import fcntl
 import json
 import multiprocessing
+import sys
+import threading
 
 import pytest
 
+from clusterrun.cli.main import main
 from clusterrun.errors import BadInput
-from clusterrun.records.attempt import Action, Batch, Cause, Decision, Diagnosis, Outcome, Route
+from clusterrun.records import events
+from clusterrun.records.attempt import Diagnosis, Outcome
+from clusterrun.records.batch import Batch
+from clusterrun.records.causes import Cause
+from clusterrun.records.decisions import Route, Shrink
 from clusterrun.records.heartbeat import Heartbeat
-from clusterrun.runs.files import read_json, write_json
+from clusterrun.runs.files import append_line, read_json, write_json
 from clusterrun.runs.journal.store import Busy, Journal
 from clusterrun.runs.layout import RunDir
 from clusterrun.runs.live.heartbeats import read_heartbeats, write_heartbeats
@@ -17,30 +24,34 @@ from clusterrun.runs.live.heartbeats import read_heartbeats, write_heartbeats
 @pytest.fixture
 def journal(tmp_path):
     journal = Journal(RunDir(tmp_path))
-    journal.append("created", id="a-1", name="a", local=False, gpus=2, batch=Batch(8, 1))
+    journal.append(events.Created("a-1", "a", local=False, gpus=2, batch=Batch(8, 1)))
     return journal
 
 
 def test_a_journal_cut_at_any_byte_is_readable_and_can_go_on(journal):
     created = journal.run.journal.stat().st_size
-    journal.append("submitted", job_id="7")
-    journal.append("attempt_started", number=1, batch=Batch(8, 1), nodes=["n1"], checkpoint="")
-    decision = Decision(Action.SHRINK, "", Batch(4, 2), (Route.RELAUNCH,))
-    journal.append(
-        "attempt_ended", number=1, diagnosis=Diagnosis(Cause.HANG, "é"), outcome=Outcome(), decision=decision
-    )
+    decision = Shrink("", Batch(4, 2), (Route.RELAUNCH,))
+    for event in (
+        events.Submitting(None),
+        events.Submitted("7"),
+        events.Allocated("7", restarts=0, log_offset=0),
+        events.AttemptStarted(1, Batch(8, 1), ("n1",), checkpoint=""),
+        events.AttemptEnded(1, Diagnosis(Cause.HANG, "é"), Outcome(), decision),
+    ):
+        journal.append(event)
     whole = journal.run.journal.read_bytes()
     assert journal.status().attempts[0].decision == decision
     for size in range(created, len(whole), 7):
         journal.run.journal.write_bytes(whole[:size])
-        journal.append("cancel_requested")
+        journal.append(events.CancelRequested())
         status = journal.status()
         assert status.cancel_requested
         assert (status.batch == Batch(4, 2)) == bool(status.attempts and status.attempts[0].diagnosis)
 
 
 def test_what_a_later_release_adds_is_passed_over_and_a_new_format_is_refused(journal):
-    journal.append("something_new", detail=1)
+    append_line(journal.run.journal, {"time": 1.0, "event": "something_new", "detail": 1})
+    append_line(journal.run.journal, {"time": 1.0, "event": "note", "text": "a", "detail": 1})
     assert journal.status().id == "a-1"
     with journal.run.journal.open("a") as file:
         file.write(json.dumps({"version": 2, "event": "created"}) + "\n")
@@ -56,7 +67,7 @@ def test_a_write_that_is_cut_short_leaves_the_file_as_it_was(tmp_path):
 
 
 def test_every_line_of_the_journal_names_its_format(journal):
-    journal.append("cancel_requested")
+    journal.append(events.CancelRequested())
     assert [json.loads(line)["version"] for line in journal.run.journal.read_text().splitlines()] == [1, 1]
 
 
@@ -64,7 +75,7 @@ def count_up(run):
     journal = Journal(run)
     for _ in range(20):
         with journal.locked():
-            journal.append("note", text=str(len(journal.status().events)))
+            journal.append(events.Note(str(len(journal.status().events))))
 
 
 def no_flock(*_):
@@ -81,6 +92,41 @@ def test_commands_that_race_take_turns(journal, monkeypatch, flock):
     for racer in racers:
         racer.join()
     assert [event["text"] for event in journal.status().events[1:]] == [str(n) for n in range(1, 61)]
+
+
+def hold_the_lock(run, holding):
+    with Journal(run).locked():
+        holding.set()
+        threading.Event().wait()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_without_flock_a_lock_is_kept_while_its_holder_lives_and_taken_once_it_has_died(journal, monkeypatch):
+    monkeypatch.setattr(fcntl, "flock", no_flock)
+    monkeypatch.setattr("clusterrun.runs.journal.lock.LEASE_SECONDS", 1.5)
+    context = multiprocessing.get_context("fork")
+    holder = context.Process(target=hold_the_lock, args=(journal.run, holding := context.Event()))
+    holder.start()
+    try:
+        holding.wait()
+        with pytest.raises(Busy), Journal(journal.run).locked(timeout=3):
+            pass
+    finally:
+        holder.kill()
+        holder.join()
+    assert journal.run.leased_lock.exists()
+    with Journal(journal.run).locked(timeout=0):
+        pass
+    assert not list(journal.run.path.glob("lock.soft*"))
+
+
+def test_a_command_that_cannot_get_the_lock_says_so_without_a_traceback(journal, monkeypatch, capsys):
+    monkeypatch.setattr("clusterrun.runs.journal.store.LOCK_SECONDS", 0)
+    monkeypatch.setattr(sys, "argv", ["clusterrun", "resume", str(journal.run.path)])
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)  # which typer replaces
+    with journal.locked(), pytest.raises(SystemExit, match="2"):
+        main()
+    assert "Another clusterrun process" in capsys.readouterr().err
 
 
 def test_a_held_lock_is_reported(journal):

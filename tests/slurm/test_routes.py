@@ -90,6 +90,7 @@ def test_a_refused_resume_leaves_the_run_as_it_was(slurm, user):
     user.cli("resume", run.path, "resources.partition=nowhere", "batch.size=3", expect=2)
     assert run.status() == before
     assert run.dir.script.read_text() == script
+    assert not run.dir.environment.exists()
 
 
 def test_stage_runs_once_on_each_node_of_each_allocation(slurm, user):

@@ -237,10 +237,29 @@ def test_the_controller_down_for_30_seconds(slurm, user):
     assert len(slurm.all_jobs()) == 5
 
 
-def test_the_supervisor_killed(slurm, user):
+def test_a_killed_supervisor_comes_back_and_loses_no_step(slurm, user, undisturbed):
+    run = user.submit(
+        command=program("looped", "1:slow:0:3"),
+        resources={"nodes": 2, "memory": "4G"},
+        batch={"size": 8},
+        checkpoint={"every": "never"},
+        stage=["echo >> staged"],
+    )
+    run.await_steps(3)
+    run.supervisor().kill()
+    status = finish(slurm, run)
+    assert story(status) == [("killed", [], "restart"), DONE]
+    assert status["attempts"][0]["summary"] == "its supervisor died"
+    assert status["attempts"][1]["resumed_step"] == status["attempts"][0]["last_step"] >= 3
+    assert (slurm.all_jobs(), slurm.job(1, "RestartCnt"), slurm.job(1, "State")) == (["1"], "0", "COMPLETED")
+    assert (user.folder / "staged").read_text() == "\n\n"
+    assert_same_experiment(run, undisturbed)
+
+
+def test_the_jobs_first_process_killed(slurm, user):
     run = user.submit(**STEADY)
     run.await_steps()
-    run.supervisor().kill()
+    run.supervisor().parent().kill()
     until(lambda: not slurm.queue())
     status = run.status()
     assert (status["state"], story(status)) == ("failed", [("killed", [], "stop")])

@@ -7,29 +7,39 @@ import subprocess
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from clusterrun.backends.base import Facts, Step
+from clusterrun.backends.base import AllocationState, Tasks
+from clusterrun.backends.errors import Refused
 from clusterrun.backends.local.queue import JOB_VARIABLE, job_id_of
+from clusterrun.backends.orphans import Orphans
 from clusterrun.backends.tasks import task_argv
-from clusterrun.runs.layout import AttemptDir
+from clusterrun.records.attempt import Diagnosis
+from clusterrun.runs.layout import AttemptDir, RunDir
 from clusterrun.worker import tree
 
 
 class LocalAllocation:
-    def __init__(self, nodes: int, tasks_per_node: int) -> None:
-        self.job_id = job_id_of(os.getpid(), os.environ[JOB_VARIABLE])
+    kills_after_sigterm = False
+
+    def __init__(self, run: RunDir, nodes: int, tasks_per_node: int) -> None:
+        self.job_id = job_id_of(os.getppid(), os.environ[JOB_VARIABLE])  # the job's process is the restarter
+        self.log = run.job_log(None)
         self.restarts = 0
         self.nodes = ("localhost",) * nodes
         self._tasks_per_node = tasks_per_node
 
-    def facts(self) -> Facts:
-        return Facts()
+    def state(self) -> AllocationState:
+        return AllocationState()
 
-    def start_workers(self, attempt: AttemptDir) -> Step:
+    def why_ended(self, log_offset: int) -> Diagnosis | None:
+        return None
+
+    def start_workers(self, attempt: AttemptDir) -> Tasks:
         """Tasks in submitit's local environment, without its controller.
 
         That would end the job at a timeout of its own, and overwrite CUDA_VISIBLE_DEVICES.
         """
-        count, job_id = len(self.nodes) * self._tasks_per_node, str(os.getpid())
+        count = len(self.nodes) * self._tasks_per_node
+        job_id = str(os.getpid())
         envs = (
             {
                 **os.environ,
@@ -45,11 +55,23 @@ class LocalAllocation:
         )
         return _Processes(task_argv(attempt, job_id), envs, None, attempt.workers_log)
 
-    def start_on_each_node(self, argv: Sequence[str], env: Mapping[str, str], workdir: str, log: Path) -> Step:
+    def start_on_each_node(self, argv: Sequence[str], env: Mapping[str, str], workdir: str, log: Path) -> Tasks:
         return _Processes(argv, [env], workdir, log)
+
+    def left_running(self, log: Path) -> Tasks:
+        return Orphans(log, lambda process: tree.kill([*tree.descendants(process.pid), process]))
 
     def failed_nodes(self) -> tuple[str, ...]:
         return ()
+
+    def requeue(self) -> None:
+        raise Refused("this machine has no queue")
+
+    def exclude(self, nodes: Sequence[str], env: Mapping[str, str]) -> None:
+        raise Refused("this machine is the only node")
+
+    def cancel(self) -> None:
+        """No record is kept of a local job, but for the journal."""
 
 
 class _Processes:

@@ -1,8 +1,9 @@
-"""This machine as a queue: a job is a detached supervisor process."""
+"""This machine as a queue: a job is a detached process that runs the job's script."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import socket
 import subprocess
@@ -11,7 +12,8 @@ from collections.abc import Mapping, Sequence
 import psutil
 
 from clusterrun.backends.base import QueuedJob
-from clusterrun.backends.slurm.commands import Unreachable
+from clusterrun.backends.errors import Unreachable
+from clusterrun.records.attempt import Diagnosis
 from clusterrun.runs.layout import RunDir
 
 JOB_VARIABLE = "CLUSTERRUN_LOCAL_JOB"
@@ -43,7 +45,23 @@ class LocalQueue:
         return QueuedJob(job_id, "RUNNING") if _process(job_id) else None
 
     def jobs_of(self, run: RunDir) -> list[QueuedJob]:
-        return []  # a supervisor that no journal entry names finds the run ended, and exits
+        paths = (str(run.script), str(run.attempts))  # the last argument of the script, and then of the restarter
+        return [QueuedJob(job_id, "RUNNING") for job_id, argument in self._jobs.items() if argument in paths]
+
+    def why_ended(self, job_id: str, run: RunDir, log_offset: int) -> Diagnosis | None:
+        return None
+
+    @functools.cached_property
+    def _jobs(self) -> dict[str, str]:
+        """This user's local jobs, each with the last argument of its process."""
+        jobs = {}
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error, OSError):
+                if os.getsid(process.pid) == process.pid and process.uids().real == os.getuid():
+                    token = process.environ().get(JOB_VARIABLE)
+                    if token and (arguments := process.cmdline()):
+                        jobs[job_id_of(process.pid, token)] = arguments[-1]
+        return jobs
 
     def cancel(self, job_id: str) -> None:
         if process := _process(job_id):

@@ -9,14 +9,28 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from clusterrun.backends.base import Facts, Step
-from clusterrun.backends.slurm.clusters import directed_to, enclosing_cluster, is_remote
-from clusterrun.backends.slurm.commands import SlurmError, Unreachable, error_from, run_slurm, sigterm_held_back
-from clusterrun.backends.tasks import task_argv
-from clusterrun.runs.layout import AttemptDir
+import psutil
 
-_FIELDS = ("State", "TimeLeft", "TimeLimit", "PreemptTime", "RestartCnt")
+from clusterrun.backends.base import AllocationState, Tasks
+from clusterrun.backends.errors import Refused, Unreachable
+from clusterrun.backends.orphans import Orphans
+from clusterrun.backends.slurm.clusters import directed_to, enclosing_cluster, is_remote
+from clusterrun.backends.slurm.commands import error_from, run_slurm, sigterm_held_back
+from clusterrun.backends.slurm.inventory import try_script
+from clusterrun.backends.tasks import task_argv
+from clusterrun.records.attempt import Diagnosis
+from clusterrun.records.causes import Cause
+from clusterrun.runs.layout import AttemptDir, RunDir
+from clusterrun.runs.logs import logged_ending
+
+_FIELDS = ("State", "TimeLeft", "TimeLimit", "PreemptTime", "RestartCnt", "Reason")
 _RUNNING_STATES = ("RUNNING", "SUSPENDED", "CONFIGURING", "RESIZING", "SIGNALING", "STOPPED")
+# By a job's state or its reason. While a job's processes are being ended its state is COMPLETING, whatever ended it.
+_ENDINGS = {
+    **dict.fromkeys(("TIMEOUT", "TimeLimit", "DEADLINE", "DeadLine"), Cause.TIME_LIMIT),
+    **dict.fromkeys(("NODE_FAIL", "NodeDown"), Cause.NODE_FAILURE),
+    **dict.fromkeys(("OUT_OF_MEMORY", "OutOfMemory"), Cause.HOST_MEMORY),
+}
 _NEVER_STARTED = re.compile(r"Unable to (create step|confirm allocation|allocate resources)")
 _BUSY = re.compile(
     r"nodes are busy|Immediate execution impossible|(temporarily|presently) disabled|ports are in use"
@@ -27,32 +41,47 @@ _BUSY_PATIENCE_SECONDS = 600
 
 
 class SlurmAllocation:
-    def __init__(self, tasks_per_node: int, srun_args: Sequence[str]) -> None:
+    kills_after_sigterm = True
+
+    def __init__(self, run: RunDir, tasks_per_node: int, srun_args: Sequence[str]) -> None:
+        self._run_dir = run
         self.job_id = os.environ["SLURM_JOB_ID"]
+        self.log = run.job_log(self.job_id)
         self.restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
         # A job that was sent from another cluster may have inherited that cluster's SLURM_CONF.
         self._remote = cluster if is_remote(cluster := enclosing_cluster()) else None
         self._node_list = os.environ["SLURM_JOB_NODELIST"]
         self.nodes = tuple(run_slurm("scontrol", "show", "hostnames", self._node_list, env=directed_to(None)).split())
-        self._tasks_per_node, self._srun_args = tasks_per_node, srun_args
+        self._tasks_per_node = tasks_per_node
+        self._srun_args = srun_args
 
-    def facts(self) -> Facts:
-        return parse_facts(self._describe("-O", ",".join(f"{name}:|" for name in _FIELDS)), self.restarts)
+    def state(self) -> AllocationState:
+        return parse_state(self._describe("-O", ",".join(f"{name}:|" for name in _FIELDS)), self.restarts)
 
-    def start_workers(self, attempt: AttemptDir) -> Step:
+    def why_ended(self, log_offset: int) -> Diagnosis | None:
+        return logged_ending(self.log, log_offset)
+
+    def start_workers(self, attempt: AttemptDir) -> Tasks:
         argv = [*self._srun(self._tasks_per_node), *self._srun_args, *task_argv(attempt, self.job_id)]
         return _Srun(argv, directed_to(self._remote) | {"SUBMITIT_EXECUTOR": "slurm"}, None, attempt.workers_log)
 
-    def start_on_each_node(self, argv: Sequence[str], env: Mapping[str, str], workdir: str, log: Path) -> Step:
+    def start_on_each_node(self, argv: Sequence[str], env: Mapping[str, str], workdir: str, log: Path) -> Tasks:
         return _Srun([*self._srun(1), "--label", *argv], directed_to(self._remote, env), workdir, log)
+
+    def left_running(self, log: Path) -> Tasks:
+        return Orphans(log, psutil.Process.terminate)  # srun passes that on as SIGKILL
 
     def requeue(self) -> None:
         self._run("scontrol", "requeue", self.job_id)
 
-    def exclude(self, nodes: Sequence[str]) -> None:
-        """Only once the job is back in the queue."""
+    def exclude(self, nodes: Sequence[str], env: Mapping[str, str]) -> None:
+        script = self._run_dir.script.read_text(encoding="utf-8")
+        try_script(script, env, nodes)  # `scontrol` would accept a list that leaves too few
         already = self._describe("-o", "%x").split()  # `-O ExcNodes` needs 24.05
         self._run("scontrol", "update", f"JobId={self.job_id}", f"ExcNodeList={','.join([*already, *nodes])}")
+
+    def cancel(self) -> None:
+        self._run("scancel", self.job_id)
 
     def failed_nodes(self) -> tuple[str, ...]:
         listing = self._run("sinfo", "-h", "-a", "-N", "-n", self._node_list, "-o", "%N %T", timeout=2)
@@ -85,31 +114,41 @@ class SlurmAllocation:
         ]
 
 
-def parse_facts(listing: str, restarts: int) -> Facts:
+def parse_state(listing: str, restarts: int) -> AllocationState:
     """From squeue's `_FIELDS`. `restarts` is the count with which this allocation began."""
     cells = [cell.strip() for cell in listing.strip().rpartition("\n")[2].split("|")]
     if len(cells) < len(_FIELDS):
-        raise SlurmError("squeue does not list this job")
-    state, left, limit, preempt_time, restarts_now = cells[: len(_FIELDS)]
+        raise Refused("squeue does not list this job")
+    state, left, limit, preempt_time, restarts_now, reason = cells[: len(_FIELDS)]
+    running = state in _RUNNING_STATES
+    requeued = int(restarts_now) > restarts
+    if state == "CANCELLED":
+        ending = Cause.CANCELLED
+    elif preempt_time[:1].isdigit():
+        ending = Cause.PREEMPTED
+    elif requeued:
+        ending = Cause.REQUEUED
+    elif running:
+        ending = None
+    else:  # of all that ends a job, only `scancel` leaves no mark
+        ending = _ENDINGS.get(state) or _ENDINGS.get(reason) or Cause.CANCELLED
     limit_seconds = _seconds(limit)
-    return Facts(
-        running=state in _RUNNING_STATES,
-        # INVALID stands both for less than no time and for more than a year.
-        seconds_left=0.0 if left == "INVALID" and limit_seconds else _seconds(left),
-        limit_seconds=limit_seconds,
-        cancelled=state == "CANCELLED",
-        preempted=preempt_time[:1].isdigit(),
-        requeued=int(restarts_now) > restarts,
-    )
+    # INVALID stands both for less than no time and for more than a year.
+    seconds_left = 0.0 if left == "INVALID" and limit_seconds else _seconds(left)
+    return AllocationState(running, seconds_left, limit_seconds, ending, requeued)
 
 
 class _Srun:
     """A step that is asked for again while the controller is away, or the last step has not yet let go."""
 
     def __init__(self, argv: list[str], env: Mapping[str, str], workdir: str | None, log: Path) -> None:
-        self._argv, self._env, self._workdir, self._log = argv, env, workdir, log
+        self._argv = argv
+        self._env = env
+        self._workdir = workdir
+        self._log = log
         self._give_up_at = time.monotonic() + _BUSY_PATIENCE_SECONDS
-        self._retries, self._killed = 0, False
+        self._retries = 0
+        self._killed = False
         self._start()
 
     def _start(self) -> None:
@@ -126,7 +165,8 @@ class _Srun:
         if self._retry_at is None:
             if not self._worth_retrying():
                 return status
-            self._retry_at, self._retries = time.monotonic() + min(2**self._retries, 30), self._retries + 1
+            self._retry_at = time.monotonic() + min(2**self._retries, 30)
+            self._retries += 1
         elif time.monotonic() >= self._retry_at:
             self._start()
         return None
@@ -140,8 +180,8 @@ class _Srun:
             words = log.read(4096)
         if not _NEVER_STARTED.search(words):
             return False
-        if isinstance(error_from(words), Unreachable):
-            return True
+        if not self._retries or isinstance(error_from(words), Unreachable):
+            return True  # one refusal decides nothing, and no answer never does
         return bool(_BUSY.search(words)) and time.monotonic() < self._give_up_at
 
 

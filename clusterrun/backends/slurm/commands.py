@@ -10,32 +10,22 @@ import signal
 import subprocess
 from collections.abc import Iterator, Mapping
 
+from clusterrun.backends.errors import NotInstalled, Refused, SchedulerError, Unreachable
+
 # SLURM's words for a message that was lost, and for "not now".
 _UNREACHABLE = re.compile(
     r"unable to contact slurm controller|(socket|connection) timed out|connection (refused|reset|forced closed)"
     r"|zero bytes were transmitted|transport endpoint|communication (connection|shutdown) failure"
     r"|message (send|receive) failure|missing socket|in standby mode|rate limit exceeded|temporarily unavailable"
-    r"|can not be altered now|problem talking to (the )?database",
+    r"|can not be altered now|problem talking to (the )?database|protocol authentication error|munge",
     re.IGNORECASE,
 )
 # These would change what a command prints, or hide jobs from it.
 _DISPLAY_SETTINGS = ("SQUEUE_", "SINFO_", "SCONTROL_", "SACCT_", "SCANCEL_", "SLURM_TIME_FORMAT")
 
 
-class SlurmError(Exception):
-    """SLURM refused. The message is in its own words."""
-
-
-class Unreachable(SlurmError):
-    """No answer: what was asked may or may not have happened."""
-
-
-class NotInstalled(SlurmError):
-    """There is no such command on this machine."""
-
-
-def error_from(words: str) -> SlurmError:
-    return Unreachable(words) if _UNREACHABLE.search(words) else SlurmError(words)
+def error_from(words: str) -> SchedulerError:
+    return Unreachable(words) if _UNREACHABLE.search(words) else Refused(words)
 
 
 def require_command(name: str) -> str:
@@ -47,7 +37,7 @@ def require_command(name: str) -> str:
 
 @contextlib.contextmanager
 def sigterm_held_back() -> Iterator[None]:
-    """To end or requeue a job, SLURM signals all its processes, and so the commands that we run. They inherit this."""
+    """Keeps SIGTERM from the commands run inside this. To end or requeue a job, SLURM signals all its processes."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
     try:
         yield
@@ -66,6 +56,8 @@ def run_slurm(*argv: str, stdin: str = "", env: Mapping[str, str] | None = None,
         raise NotInstalled(f"{argv[0]} is not on PATH") from error
     except subprocess.TimeoutExpired as error:
         raise Unreachable(f"{argv[0]} gave no answer in {timeout:g} s") from error
+    if done.returncode < 0:
+        raise Unreachable(f"{argv[0]} was killed by signal {-done.returncode}")
     if done.returncode:
         raise error_from((done.stderr or done.stdout).strip() or f"{argv[0]} exited with status {done.returncode}")
     return done.stdout

@@ -16,5 +16,5 @@ def live_partitions() -> list[LivePartition]:
 
 
 def try_script(script: str, env: Mapping[str, str] = os.environ, exclude: Sequence[str] = ()) -> None:
-    """Submits nothing. Raises `SlurmError`, in SLURM's words, if sbatch would refuse the script."""
+    """Submits nothing. Raises `Refused`, in SLURM's words, if sbatch would refuse the script."""
     run_slurm("sbatch", "--test-only", *exclusion(script, exclude), stdin=script, env=sbatch_environment(env, script))

@@ -7,9 +7,12 @@ import shutil
 from collections.abc import Mapping, Sequence
 
 from clusterrun.backends.base import QueuedJob
+from clusterrun.backends.errors import SchedulerError, Unreachable
 from clusterrun.backends.slurm.clusters import directed_to, enclosing_cluster, is_remote
-from clusterrun.backends.slurm.commands import SlurmError, Unreachable, run_slurm
+from clusterrun.backends.slurm.commands import run_slurm
+from clusterrun.records.attempt import Diagnosis
 from clusterrun.runs.layout import RunDir
+from clusterrun.runs.logs import logged_ending
 
 _FORMAT = "%i\t%T\t%Z\t%r"  # a run's directory holds no tab
 
@@ -23,7 +26,7 @@ class SlurmQueue:
 
     def __init__(self, cluster: str | None = None) -> None:
         self._cluster = cluster or enclosing_cluster()
-        self._jobs: dict[str, QueuedJob] | SlurmError | None = None
+        self._jobs: dict[str, QueuedJob] | SchedulerError | None = None
 
     def submit(
         self, run: RunDir, env: Mapping[str, str], *, after: str | None = None, exclude: Sequence[str] = ()
@@ -42,6 +45,9 @@ class SlurmQueue:
     def cancel(self, job_id: str) -> None:
         self._run("scancel", job_id)
 
+    def why_ended(self, job_id: str, run: RunDir, log_offset: int) -> Diagnosis | None:
+        return logged_ending(run.job_log(job_id), log_offset)
+
     def _all(self) -> dict[str, QueuedJob]:
         if self._jobs is None:
             try:
@@ -49,9 +55,9 @@ class SlurmQueue:
                 listing = self._run("squeue", "-h", "--all", f"--user={os.getuid()}", "-t", "all", "-o", _FORMAT)
                 rows = [line.split("\t", 3) for line in listing.splitlines()]
                 self._jobs = {row[0]: QueuedJob(*row) for row in rows if len(row) == 4}
-            except SlurmError as error:
+            except SchedulerError as error:
                 self._jobs = error
-        if isinstance(self._jobs, SlurmError):
+        if isinstance(self._jobs, SchedulerError):
             raise self._jobs
         return self._jobs
 
@@ -59,7 +65,7 @@ class SlurmQueue:
         remote = self._cluster if is_remote(self._cluster) else None
         try:
             return run_slurm(*argv, env=directed_to(remote))
-        except SlurmError as error:
+        except SchedulerError as error:
             if remote:  # clusters may share a home directory, and nothing else
                 raise Unreachable(f"the run is on another cluster, {remote}, which gives no answer here") from error
             raise

@@ -13,7 +13,8 @@ from pathlib import Path
 import submitit
 from submitit.core.utils import FailedJobError
 
-from clusterrun.backends.slurm.commands import Unreachable, error_from, require_command
+from clusterrun.backends.errors import Unreachable
+from clusterrun.backends.slurm.commands import error_from, require_command
 from clusterrun.backends.slurm.sbatch_input import exclusion, sbatch_environment
 from clusterrun.runs.layout import RunDir
 
@@ -30,7 +31,8 @@ def sbatch(run: RunDir, env: Mapping[str, str], *, after: str | None, exclude: S
     """The new job's id."""
     require_command("srun")  # or submitit refuses to start
     script = run.script.read_text(encoding="utf-8")
-    options = [f"--dependency=afterany:{after}"] * bool(after) + exclusion(script, exclude)
+    options = [f"--dependency=afterany:{after}"] if after else []
+    options += exclusion(script, exclude)
     run.submitit.mkdir(exist_ok=True)
     with tempfile.NamedTemporaryFile("w", dir=run.submitit, prefix=".environment-") as file:
         json.dump(sbatch_environment(env, script), file)

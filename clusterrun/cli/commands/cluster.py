@@ -115,12 +115,12 @@ def usage(
 
 @contextlib.contextmanager
 def _asking_slurm() -> Iterator[None]:
-    from clusterrun.backends.slurm.commands import NotInstalled, SlurmError
+    from clusterrun.backends.errors import NotInstalled, SchedulerError
 
     try:
         yield
     except NotInstalled as error:
         raise BadInput(f"This command asks SLURM, but {error}.\nRun it on a login node.") from None
-    except SlurmError as error:
+    except SchedulerError as error:
         print(f"clusterrun: SLURM gave no usable answer: {error}", file=sys.stderr)
         raise typer.Exit(1) from None

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from clusterrun.admin.comparison import Finding, compare
 from clusterrun.admin.lock_check import NoFlock, lock_problem
-from clusterrun.backends.slurm.commands import SlurmError, Unreachable
+from clusterrun.backends.errors import SchedulerError, Unreachable
 from clusterrun.backends.slurm.inventory import live_partitions, try_script
 from clusterrun.cli import formatting, output
 from clusterrun.errors import BadInput
@@ -67,7 +67,7 @@ def _try_partition(
         try_script(render_sbatch(plan, run_id="clusterrun-check", run_dir=run_dir, supervisor=["true"]))
     except Unreachable:
         raise
-    except (BadInput, SlurmError) as error:
+    except (BadInput, SchedulerError) as error:
         sentences = (line.strip().rstrip(".") for line in str(error).splitlines())
         return Finding("error", subject, ". ".join(filter(None, sentences)).replace(":. ", ": ") + ".")
     nodes, gpus = (

@@ -17,7 +17,8 @@ from clusterrun.cli.commands.selection import Selection
 from clusterrun.cli.views import explanation
 from clusterrun.errors import BadInput
 from clusterrun.optional_dependencies import install_command
-from clusterrun.records.attempt import State
+from clusterrun.records import events
+from clusterrun.records.state import State
 from clusterrun.runs import registry
 from clusterrun.runs.journal.event_text import describe
 from clusterrun.runs.journal.status import RunStatus
@@ -57,12 +58,13 @@ class _Narrator:
         self._read: dict[Path, int] = {}
 
     def catch_up(self, run: RunStatus) -> None:
-        for event in run.events[self._events :]:
+        for event in run.history[self._events :]:
             self._program_lines(run)
-            self._attempt = event["number"] if event["event"] == "attempt_started" else self._attempt
+            if isinstance(event, events.AttemptStarted):
+                self._attempt = event.number
             if text := describe(event):
                 print(output.paint(output.wrap(text, "clusterrun | ", "           | "), "bold"), flush=True)
-        self._events = len(run.events)
+        self._events = len(run.history)
         self._program_lines(run)
 
     def _program_lines(self, run: RunStatus) -> None:

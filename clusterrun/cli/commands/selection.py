@@ -29,6 +29,10 @@ class Selection:
         sweeps = {run.sweep for run in self.runs}
         return sweeps.pop() if len(sweeps) == 1 else None
 
+    def label(self, run: RunStatus) -> str:
+        """What goes before a line about one of the runs."""
+        return f"{run.id}: " if self.is_group else ""
+
     def refreshed(self) -> Selection:
         return replace(self, runs=api.statuses(self.runs))
 

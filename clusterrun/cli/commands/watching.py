@@ -14,9 +14,11 @@ from clusterrun.cli import formatting, output
 from clusterrun.cli.commands.selection import Selection
 from clusterrun.cli.views import run_table, summary
 from clusterrun.cli.views.displays import open_display
-from clusterrun.records.attempt import State
-from clusterrun.runs.journal.event_text import cautions, describe, outcome
+from clusterrun.records import events
+from clusterrun.records.state import State
+from clusterrun.runs.journal.event_text import describe
 from clusterrun.runs.journal.status import RunStatus
+from clusterrun.runs.journal.status_text import cautions, state_sentence
 
 INTERRUPTED = 130
 _EVENTS_RECALLED = 8
@@ -33,7 +35,7 @@ def announce(selection: Selection, *, wait: bool, as_json: bool) -> None:
 
 def wait_for(selection: Selection, *, as_json: bool, owns: bool = False) -> None:
     """Ctrl-C ends a local run that this command started, as it would end the program. Any other run goes on."""
-    told = [_since_submission(run) if owns else len(run.events) for run in selection.runs]
+    told = [_since_submission(run) if owns else len(run.history) for run in selection.runs]
     selection = _follow(selection, told, cancel if owns and selection.runs[0].local else _detach, as_json=as_json)
     if as_json:
         print(selection.as_json())
@@ -43,8 +45,10 @@ def wait_for(selection: Selection, *, as_json: bool, owns: bool = False) -> None
 
 
 def watch(selection: Selection, *, as_json: bool) -> Selection:
-    """Returns the runs as they ended."""
-    told = [len(run.events) if selection.is_group or run.state.final else _recalled(run) for run in selection.runs]
+    """Returns the runs as they ended. In a list, those without a journal can't be followed, and are left out."""
+    if selection.is_group:
+        selection = replace(selection, runs=[run for run in selection.runs if run.history])
+    told = [len(run.history) if selection.is_group or run.state.final else _recalled(run) for run in selection.runs]
     return _follow(selection, told, _detach, as_json=as_json)
 
 
@@ -55,17 +59,17 @@ def cancel(selection: Selection) -> None:
         states = run_table.tally(selection.runs) if selection.is_group else selection.runs[0].state
         print(f"{selection.name} has already ended: {states}.")
         return
-    share = f"{formatting.count(len(live), 'run')} of " * selection.is_group
+    share = f"{formatting.count(len(live), 'run')} of " if selection.is_group else ""
     print(f"Cancelling {share}{selection.name}.", flush=True)
     for before, after in zip(live, api.cancel_all(live), strict=True):
-        for event in after.events[len(before.events) :]:
-            if event["event"] == "rescue":
-                print(output.wrap(event["text"], f"{after.id}: " * selection.is_group))
+        for event in after.history[len(before.history) :]:
+            if isinstance(event, events.Rescue):
+                print(output.wrap(event.text, selection.label(after)))
         print(ending(after))
 
 
 def ending(run: RunStatus) -> str:
-    lines = [output.paint(outcome(run.id, run.state), output.STATE_COLOURS[run.state])]
+    lines = [output.paint(state_sentence(run.id, run.state), output.STATE_COLOURS[run.state])]
     lines += map(output.wrap, cautions(run))
     if (attempt := summary.fatal_attempt(run)) and attempt.diagnosis and attempt.diagnosis.traceback:
         lines.insert(0, output.plain(attempt.diagnosis.traceback))
@@ -91,22 +95,24 @@ def _narrate(selection: Selection, told: list[int]) -> Selection:
     with open_display(is_group=selection.is_group) as display:
         for runs in api.follow_all(selection.runs):
             for index, run in enumerate(runs):
-                for event in run.events[told[index] :]:
+                for event in run.history[told[index] :]:
                     if text := describe(event):
-                        label = f"{run.id}: " * selection.is_group
-                        display.say(output.wrap(label + text, f"{output.clock(event['time'])}  "))
-                told[index] = len(run.events)
+                        label = selection.label(run)
+                        display.say(output.wrap(label + text, f"{output.clock(event.time)}  "))
+                told[index] = len(run.history)
             if not all(run.state.final for run in runs):
                 display.update(runs)
     return replace(selection, runs=runs)
 
 
 def _since_submission(run: RunStatus) -> int:
-    return max((n + 1 for n, event in enumerate(run.events) if event["event"] == "submitted"), default=0)
+    return max((n + 1 for n, event in enumerate(run.history) if isinstance(event, events.Submitted)), default=0)
 
 
 def _recalled(run: RunStatus) -> int:
-    return [0, *(n for n, event in enumerate(run.events) if describe(event))][-_EVENTS_RECALLED:][0]
+    """Where the last few events that are worth a line begin."""
+    told = [number for number, event in enumerate(run.history) if describe(event)]
+    return told[-_EVENTS_RECALLED] if len(told) >= _EVENTS_RECALLED else 0
 
 
 def _started(selection: Selection) -> str:

@@ -19,10 +19,12 @@ from clusterrun.cli.views.log_files import culprit, rank_log, start_of_last_line
 from clusterrun.cli.views.stack_groups import StackGroup, group_by_stack
 from clusterrun.cli.views.time_use import time_use
 from clusterrun.probe.durations import format_duration
-from clusterrun.records.attempt import Action, Attempt
+from clusterrun.records.attempt import Attempt
+from clusterrun.records.decisions import Action
 from clusterrun.rules.ranks import name_ranks
-from clusterrun.runs.journal.event_text import cautions, describe
+from clusterrun.runs.journal.event_text import describe
 from clusterrun.runs.journal.status import RunStatus
+from clusterrun.runs.journal.status_text import cautions
 from clusterrun.runs.layout import RunDir
 from clusterrun.runs.live.last_seen import judged_heartbeats, last_heartbeats
 from clusterrun.runs.live.progress import Progress, read_history
@@ -84,7 +86,7 @@ def render_report(run: RunStatus) -> str:
         parts=PARTS,
         ranks=sorted(sorted(ranks, key=lambda rank: rank.rank not in late)[:_MOST_RANKS], key=lambda rank: rank.rank),
         rank_count=len(ranks),
-        events=[(event["time"], text) for event in run.events if (text := describe(event))],
+        events=[(event.time, text) for event in run.history if (text := describe(event))],
         provenance=read_provenance(folder),
     )
 

@@ -3,29 +3,11 @@
 from __future__ import annotations
 
 from clusterrun.cli.views import summary
-from clusterrun.records.attempt import Action, Attempt, Cause, State
+from clusterrun.records.attempt import Attempt
+from clusterrun.records.causes import Cause
+from clusterrun.records.decisions import Action
+from clusterrun.records.state import State
 from clusterrun.runs.journal.status import RunStatus
-
-_BY_CAUSE = {
-    Cause.HANG: "Read the stack above: that is where the program stood still. If it was healthy and only slow, raise "
-    "the timeout named in the evidence.",
-    Cause.DATA_STALL: "Look for a lock or a slow file in the data set; num_workers=0 shows where. If loading is just "
-    "slow, raise watchdog.pause_timeout.",
-    Cause.RANK_MISMATCH: "Give every rank the same number of batches (DistributedSampler, or DDP's join()), and let "
-    "one rank decide for all when to save or stop.",
-    Cause.HOST_MEMORY: "Raise resources.memory, or use fewer loader workers.",
-    Cause.SHARED_MEMORY: "Use fewer loader workers or a smaller prefetch_factor, or ask for a larger /dev/shm.",
-    Cause.NETWORK: "If it repeats, run with env.NCCL_DEBUG=INFO, and check NCCL_SOCKET_IFNAME with your admins.",
-    Cause.HARDWARE: "Tell your admins about the node.",
-    Cause.NODE_FAILURE: "Tell your admins about the node.",
-    Cause.STORAGE: "Free some space, or check the path and your quota.",
-    Cause.BAD_CHECKPOINT: "Move the damaged checkpoint aside. With `resume:` in the job file, clusterrun falls back "
-    "to the one before it.",
-    Cause.KILLED: "Find out what sent the signal; the kernel's OOM killer is the usual one.",
-    Cause.TIME_LIMIT: "No allocation got further than the last. Have the program save and load checkpoints, or raise "
-    "resources.time.",
-    Cause.ERROR: "Mend the error.",
-}
 
 
 def next_steps(run: RunStatus) -> list[str]:
@@ -53,15 +35,17 @@ def advice_for(run: RunStatus, attempt: Attempt) -> str:
         return _about_memory(run, attempt)
     if diagnosis.cause is Cause.TIME_LIMIT and attempt.outcome.further:
         return ""
-    return diagnosis.advice or _BY_CAUSE.get(diagnosis.cause, "")
+    return diagnosis.advice or diagnosis.cause.traits.advice
 
 
 def _about_memory(run: RunStatus, attempt: Attempt) -> str:
     if attempt.batch.size is None:
         return "Set batch.size, and pass {batch_size} and {accumulation} to the command, so that the batch can shrink."
     if attempt.action is Action.STOP:
-        step = (attempt.outcome.steps if attempt.outcome.position is None else attempt.outcome.position) + 1
-        where = f"step {step}" + " of the last attempt" * (attempt.outcome.position is None)
+        if attempt.outcome.position is None:
+            where = f"step {attempt.outcome.steps + 1} of the last attempt"
+        else:
+            where = f"step {attempt.outcome.position + 1}"
         lower = " lower batch.min," if attempt.batch.size > 1 else ""
         return (
             f"At batch {attempt.batch.size}, {where} still does not fit. Look for one very long sample there,"
@@ -69,4 +53,4 @@ def _about_memory(run: RunStatus, attempt: Attempt) -> str:
         )
     if attempt.action is Action.SHRINK:
         return f"Start the next such job with batch.size={run.batch.size} batch.accumulation={run.batch.accumulation}."
-    return "Lower batch.size."
+    return Cause.OUT_OF_MEMORY.traits.advice

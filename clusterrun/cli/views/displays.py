@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Protocol
 from clusterrun.cli import output
 from clusterrun.cli.views import run_table, run_view, summary
 from clusterrun.cli.views.rank_view import rank_lines
-from clusterrun.records.attempt import State
+from clusterrun.records.state import State
 from clusterrun.runs.journal.status import RunStatus
 
 if TYPE_CHECKING:

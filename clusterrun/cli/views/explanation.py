@@ -10,13 +10,15 @@ from clusterrun.cli.views.advice import next_steps
 from clusterrun.cli.views.stack_groups import group_by_stack
 from clusterrun.cli.views.time_use import time_use
 from clusterrun.probe.durations import format_duration
-from clusterrun.records.attempt import Action, Attempt, Route
+from clusterrun.records import events
+from clusterrun.records.attempt import Attempt
+from clusterrun.records.decisions import Action
 from clusterrun.records.heartbeat import Heartbeat
 from clusterrun.rules.diagnosis.evidence import Evidence
 from clusterrun.rules.diagnosis.hangs import diagnose_hang
 from clusterrun.rules.ranks import name_ranks
-from clusterrun.runs.journal.event_text import cautions, outcome, probe_is_blind
 from clusterrun.runs.journal.status import RunStatus
+from clusterrun.runs.journal.status_text import cautions, probe_is_blind, state_sentence
 from clusterrun.runs.layout import AttemptDir, RunDir
 from clusterrun.runs.live.last_seen import current_ranks, judged_heartbeats
 from clusterrun.runs.live.progress import Progress
@@ -50,15 +52,16 @@ def _next(steps: Sequence[str]) -> str:
 
 
 def _headline(run: RunStatus) -> str:
-    text = outcome(run.id, run.state, run.reason)
-    mishaps = dict.fromkeys(event["text"] for event in run.events if event["event"] == "notifier_failed")
+    text = state_sentence(run.id, run.state, run.reason)
+    mishaps = dict.fromkeys(event.text for event in run.history if isinstance(event, events.NotifierFailed))
     return output.wrap("\n".join([text, *cautions(run), *mishaps]))
 
 
 def _time_use(run: RunStatus) -> Iterator[str]:
     use = time_use(run)
     if use.splits or use.slowdown:
-        yield "Where the time goes" + f", in attempt {use.attempt}" * bool(use.splits and len(run.attempts) > 1)
+        which = f", in attempt {use.attempt}" if use.splits and len(run.attempts) > 1 else ""
+        yield f"Where the time goes{which}"
         yield from use.table("  ")
         yield from (output.wrap(text, "  ") for text in use.findings())
 
@@ -86,9 +89,7 @@ def _attempt(run: RunStatus, attempt: Attempt, *, in_full: bool) -> Iterator[str
         verb = "Stopped" if attempt.action is Action.STOP else "Recovery"
         text = f"{attempt.rescue} {verb}: {attempt.decision.reason}."
         if attempt.decision.routes and not run.local:
-            text += (
-                " In the same allocation." if attempt.decision.routes[0] is Route.RELAUNCH else " Through the queue."
-            )
+            text += " Through the queue." if attempt.decision.through_the_queue else " In the same allocation."
         yield _row("Done", text.strip())
     if in_full or attempt is run.attempts[-1]:
         yield from (_row("Note", note) for note in attempt.notes[:4])

@@ -11,9 +11,11 @@ from clusterrun.cli import output
 from clusterrun.cli.views import summary
 from clusterrun.cli.views.log_files import culprit, rank_log, start_of_last_lines
 from clusterrun.errors import BadInput
-from clusterrun.records.attempt import Action, Attempt, State
-from clusterrun.runs.journal.event_text import cautions
+from clusterrun.records.attempt import Attempt
+from clusterrun.records.decisions import Action
+from clusterrun.records.state import State
 from clusterrun.runs.journal.status import RunStatus
+from clusterrun.runs.journal.status_text import cautions
 from clusterrun.runs.layout import RunDir
 from clusterrun.runs.live.last_seen import last_heartbeats
 
@@ -42,7 +44,7 @@ def _choose_rank(run: RunStatus, rank: int | None, number: int) -> int:
         return culprit(attempt) if run.state is State.FAILED else 0
     files = RunDir(run.run_dir).attempt(number)
     known = [each.rank for each in last_heartbeats(files)]
-    all_known = len(list(files.heartbeats.glob("node-*.json"))) == len(attempt.nodes) and (attempt.ended_at or run.step)
+    all_known = len(files.heartbeat_files()) == len(attempt.nodes) and (attempt.ended_at or run.step)
     if rank < 0 or (all_known and rank not in known and not files.log(rank).exists()):
         raise BadInput(f"--rank is {rank}, but {run.id} has ranks 0 to {max(known, default=0)}.")
     return rank

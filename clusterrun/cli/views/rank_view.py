@@ -9,11 +9,11 @@ from typing import Any
 
 from clusterrun.cli import formatting, output
 from clusterrun.probe.activity import Activity
-from clusterrun.records.attempt import State
 from clusterrun.records.heartbeat import Heartbeat
+from clusterrun.records.state import State
 from clusterrun.rules.ranks import fatal_signal, mark_device_waits, place
-from clusterrun.runs.journal.event_text import probe_is_blind
 from clusterrun.runs.journal.status import RunStatus
+from clusterrun.runs.journal.status_text import probe_is_blind
 from clusterrun.runs.layout import RunDir
 from clusterrun.runs.live.last_seen import judged_heartbeats, sightings
 

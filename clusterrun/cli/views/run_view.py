@@ -10,9 +10,10 @@ from clusterrun.cli import formatting, output
 from clusterrun.cli.views import summary
 from clusterrun.cli.views.rank_view import rank_table, ranks_as_json
 from clusterrun.cli.views.time_use import time_use
-from clusterrun.records.attempt import Attempt, State
-from clusterrun.runs.journal.event_text import cautions
+from clusterrun.records.attempt import Attempt
+from clusterrun.records.state import State
 from clusterrun.runs.journal.status import RunStatus
+from clusterrun.runs.journal.status_text import cautions
 from clusterrun.runs.layout import RunDir
 from clusterrun.runs.provenance import read_provenance
 
@@ -60,7 +61,7 @@ def _cautions(run: RunStatus) -> list[str]:
 def _facts(run: RunStatus) -> Iterator[str]:
     rows = {}
     if run.ended_at is None:
-        trouble = f"; {run.reason}" if run.reason and run.state is State.RUNNING else ""
+        trouble = f"; {run.reason}" if run.reason and run.state is State.RUNNING and run.life.is_supervised else ""
         rows["Now"] = summary.progress_line(run) + trouble
     else:
         rows["Ended"] = f"{formatting.rough(time.time() - run.ended_at)} ago{_last_step(run)}"
@@ -73,7 +74,7 @@ def _facts(run: RunStatus) -> Iterator[str]:
     rows["Sweep"] = run.sweep or ""
     rows["Changes"] = " ".join([*run.overrides, *run.variant])
     if (provenance := read_provenance(RunDir(run.run_dir))) and provenance.git_commit:
-        rows["Commit"] = provenance.git_commit[:12] + ", with uncommitted changes" * provenance.git_dirty
+        rows["Commit"] = provenance.git_commit[:12] + (", with uncommitted changes" if provenance.git_dirty else "")
     rows["Folder"] = str(run.run_dir)
     return (output.wrap(text, f"  {label:<9}") for label, text in rows.items() if text)
 
@@ -81,8 +82,9 @@ def _facts(run: RunStatus) -> Iterator[str]:
 def _last_step(run: RunStatus) -> str:
     if not (run.step and run.progress):
         return ""
-    counted_afresh = run.progress.position is None and len(run.attempts) > 1
-    return f", at step {run.step}" + f" of attempt {len(run.attempts)}" * counted_afresh
+    if run.progress.position is None and len(run.attempts) > 1:  # each attempt has counted its steps from 0
+        return f", at step {run.step} of attempt {len(run.attempts)}"
+    return f", at step {run.step}"
 
 
 def _attempts(run: RunStatus) -> Iterator[str]:

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from clusterrun.cli import formatting
-from clusterrun.records.attempt import Action, Attempt, Cause, State
-from clusterrun.runs.journal.event_text import probe_is_blind
+from clusterrun.records.attempt import Attempt
+from clusterrun.records.causes import FAULTS
+from clusterrun.records.decisions import Action
+from clusterrun.records.state import State
 from clusterrun.runs.journal.status import RunStatus
+from clusterrun.runs.journal.status_text import probe_is_blind
 
-_ROUTINE = (None, Cause.TIME_LIMIT, Cause.PREEMPTED, Cause.REQUEUED, Cause.CANCELLED)
 _STALL_SECONDS, _STALL_STEPS = 5, 5
 _ACTIONS = {Action.SHRINK: "shrank", Action.RESTART: "restarted", Action.EXCLUDE_NODE: "left the node"}
 
 
 def troubled(attempt: Attempt) -> bool:
-    return attempt.cause not in _ROUTINE
+    return attempt.cause in FAULTS
 
 
 def fatal_attempt(run: RunStatus) -> Attempt | None:
@@ -46,7 +48,7 @@ def batch(run: RunStatus) -> str:
 
 
 def flags(run: RunStatus) -> list[str]:
-    """`narrative.cautions`, short enough for a table."""
+    """`status_text.cautions`, short enough for a table."""
     blind = "the probe never saw the program" if run.state.final else "the probe can't see the program"
     found = {
         "effective batch changed": run.effective_batch_changed,
@@ -72,6 +74,8 @@ def stall(run: RunStatus) -> str | None:
 
 def progress_line(run: RunStatus) -> str:
     progress = run.live_progress
+    if not run.history or (run.reason and not run.life.is_supervised and run.state is State.RUNNING):
+        return run.reason  # no supervisor has anything to tell
     if run.state is State.PENDING:
         return waiting(run)
     if not progress:
@@ -94,6 +98,8 @@ def waiting(run: RunStatus) -> str:
 
 def last_event(run: RunStatus, now: float) -> str:
     """What matters most now. A recovery outweighs the start that follows it."""
+    if not run.history:
+        return run.reason
     if run.state is State.PENDING:
         return waiting(run)
     if run.ended_at is not None:
@@ -107,7 +113,7 @@ def last_event(run: RunStatus, now: float) -> str:
     for attempt in reversed(run.attempts):
         if attempt.ended_at:
             return f"{formatting.rough(now - attempt.ended_at)} ago: {_recovery(attempt)}"
-    since = run.attempts[-1].started_at if run.attempts else run.events[-1]["time"]
+    since = run.attempts[-1].started_at if run.attempts else run.history[-1].time
     return f"{formatting.rough(now - since)} ago: started"
 
 

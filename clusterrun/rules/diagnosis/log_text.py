@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from clusterrun.records.attempt import Cause
+from clusterrun.records.causes import Cause
 from clusterrun.rules.diagnosis.signatures import Meaning, Sign, Signatures
 
 _LINE_CHARACTERS = 1200
@@ -32,7 +32,7 @@ class Incident:
 
 
 @dataclass(frozen=True)
-class Findings:
+class LogDigest:
     incidents: tuple[Incident, ...] = ()  # since the last progress, oldest first
     earlier_ooms: tuple[Incident, ...] = ()
     last_lines: str = ""
@@ -60,7 +60,7 @@ def clean_lines(raw: bytes) -> list[str]:
     return [_ESCAPES.sub("", line).rstrip() for line in short]
 
 
-def examine(lines: Sequence[str], signatures: Signatures, earlier: Sequence[str] = ()) -> Findings:
+def examine(lines: Sequence[str], signatures: Signatures, earlier: Sequence[str] = ()) -> LogDigest:
     # Under a launcher, ranks print into one log at once. Their prefixes sort that out.
     streams: dict[int | None, list[tuple[int, str]]] = {}
     for number, line in enumerate(lines):
@@ -72,7 +72,7 @@ def examine(lines: Sequence[str], signatures: Signatures, earlier: Sequence[str]
     incidents = tuple(incident for _, incident in sorted(found, key=lambda pair: pair[0]))
     ooms = [line for line in earlier if "emory" in line or "OOM" in line][-20:]
     blamed = next(filter(None, map(_BLAMED_CHILD.search, lines)), None)
-    return Findings(
+    return LogDigest(
         incidents,
         tuple(Incident(m, line) for line in ooms if (m := signatures.meaning(line)) in OOMS and m),
         "\n".join([line for line in lines if line][-10:]),

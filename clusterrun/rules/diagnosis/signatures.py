@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable
 
 from clusterrun.probe.oom import ABSURD_SIZE
-from clusterrun.records.attempt import Cause
+from clusterrun.records.causes import Cause
 
 
 class Sign(enum.Enum):

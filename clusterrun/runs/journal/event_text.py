@@ -1,91 +1,63 @@
-"""The journal in words, for the job's log and for the terminal."""
+"""The journal's events in words, for the job's log and for the terminal."""
 
 from __future__ import annotations
 
-from clusterrun.records.attempt import Batch, Route, State
-from clusterrun.runs.files import build
-from clusterrun.runs.journal.status import Event, RunStatus
-
-LOADING_SECONDS = 60  # the probe loads with torch, which a healthy program may take this long to import
+from clusterrun.records import events
+from clusterrun.records.attempt import Diagnosis
+from clusterrun.records.causes import Cause
+from clusterrun.records.decisions import Complete, Stop
+from clusterrun.records.events import Event
+from clusterrun.runs.journal.status_text import state_sentence
 
 
 def describe(event: Event) -> str | None:
     """None for an event that is only bookkeeping."""
-    match event["event"]:
-        case "submitted" if event["job_id"].isdigit():
-            return f"Submitted as SLURM job {event['job_id']}."
-        case "requeued":
+    match event:
+        case events.Submitted() if event.job_id.isdigit():
+            return f"Submitted as SLURM job {event.job_id}."
+        case events.Requeued():
             return "The job is back in the queue."
-        case "attempt_started":
+        case events.AttemptStarted():
             return _started(event)
-        case "diagnosed":
-            diagnosis = event["diagnosis"]
-            kind = "Hang" if diagnosis["hung"] else "Stopped"
-            certainty = "" if diagnosis["confirmed"] else ", suspected"
-            return f"{kind}: {diagnosis['summary']} ({diagnosis['cause']}{certainty})."
-        case "recovered":
+        case events.Diagnosed(diagnosis=diagnosis):
+            kind = "Hang" if diagnosis.hung else "Stopped"
+            certainty = "" if diagnosis.confirmed else ", suspected"
+            return f"{kind}: {diagnosis.summary} ({diagnosis.cause}{certainty})."
+        case events.Recovered():
             return "The job is making progress again."
-        case "rescue" | "note" | "code_changed" | "notifier_failed":
-            return str(event["text"])
-        case "attempt_ended":
+        case events.Rescue() | events.Note() | events.CodeChanged() | events.NotifierFailed():
+            return event.text
+        case events.AttemptEnded():
             return _ended(event)
-        case "cancel_requested":
+        case events.CancelRequested():
             return "Cancelling."
-        case "resumed":
-            changes = f", with {' '.join(event['overrides'])}" if event["overrides"] else ""
-            warning = " The effective batch changes." if event["effective_batch_changed"] else ""
+        case events.Resumed():
+            changes = f", with {' '.join(event.overrides)}" if event.overrides else ""
+            warning = " The effective batch changes." if event.effective_batch_changed else ""
             return f"Resumed by hand{changes}.{warning}"
-        case "resume_refused":
-            return f"The run stays as it was. {event['reason']}"
-        case "finished":
-            return outcome("The run", State(event["state"]), event["reason"])
+        case events.ResumeRefused():
+            return f"The run stays as it was. {event.reason}"
+        case events.Finished():
+            return state_sentence("The run", event.state, event.reason)
     return None
 
 
-def outcome(subject: str, state: State, reason: str = "") -> str:
-    """As in "asr-7k2q failed: its supervisor died."; a reason that only repeats the state is left out."""
-    verb = "was " if state is State.CANCELLED else "" if state.final else "is "
-    why = "" if reason in ("", "None", "cancelled", "the job was cancelled") else f": {reason}"
-    return f"{subject} {verb}{state}{why}".rstrip(".") + "."
-
-
-def probe_is_blind(run: RunStatus) -> bool:
-    """Whether a run is unseen for some other reason than that its program is still loading."""
-    loading = run.progress and not run.progress.steps and run.progress.seconds < LOADING_SECONDS
-    return run.unseen and (run.state is State.COMPLETED or not loading)
-
-
-def cautions(run: RunStatus) -> list[str]:
-    """What every view of a run must say."""
-    found = []
-    if run.effective_batch_changed:
-        first = run.attempts[0].batch if run.attempts else run.batch
-        how = f"from {first} to {run.batch}" if first != run.batch else f"and is now {run.batch}"
-        found.append(f"The effective batch changed during the run, {how}.")
-    if probe_is_blind(run) and run.state.final:
-        found.append("The probe never saw the program, so a hang would have gone unnoticed.")
-    elif probe_is_blind(run):
-        found.append("The probe can't see the program, so it won't be stopped for lack of steps.")
-    return [*found, run.code_change] if run.code_change else found
-
-
-def _started(event: Event) -> str:
-    batch, nodes = build(Batch, event["batch"]), list(dict.fromkeys(event["nodes"]))
+def _started(event: events.AttemptStarted) -> str:
+    nodes = list(dict.fromkeys(event.nodes))
     where = ", ".join(nodes) if len(nodes) <= 3 else f"{len(nodes)} nodes"
-    text = f"Attempt {event['number']} starts on {where}"
-    if batch.size:
-        text += f": batch {batch.size}, accumulation {batch.accumulation}"
+    text = f"Attempt {event.number} starts on {where}"
+    if event.batch.size:
+        text += f": batch {event.batch.size}, accumulation {event.batch.accumulation}"
     return f"{text}."
 
 
-def _ended(event: Event) -> str:
-    decision, diagnosis = event["decision"], event["diagnosis"]
-    reason = decision["reason"]
-    if decision["action"] is None:
-        return f"Attempt {event['number']} completed."
-    if diagnosis["cause"] == "cancelled":
-        return "The run was cancelled."
-    if decision["action"] == "stop":
-        return f"The run stops: {reason}."
-    queued = decision["routes"] and decision["routes"][0] != Route.RELAUNCH
-    return f"Recovery: {reason}{'; through the queue' if queued else ''}."
+def _ended(event: events.AttemptEnded) -> str:
+    match event.decision, event.diagnosis:
+        case Complete(), _:
+            return f"Attempt {event.number} completed."
+        case _, Diagnosis(cause=Cause.CANCELLED):
+            return "The run was cancelled."
+        case Stop(reason=reason), _:
+            return f"The run stops: {reason}."
+    route = "; through the queue" if event.decision.through_the_queue else ""
+    return f"Recovery: {event.decision.reason}{route}."

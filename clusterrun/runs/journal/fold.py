@@ -1,103 +1,99 @@
-"""From a journal's events to the run's status. Pure."""
+"""From a journal's lines to the run's status. The state comes from `rules/lifecycle.py`; this adds the details."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from clusterrun.records.attempt import Action, Attempt, Batch, Cause, Decision, Diagnosis, Outcome, Route, State
-from clusterrun.runs.files import build
-from clusterrun.runs.journal.status import Event, RunStatus
+from clusterrun.records import events
+from clusterrun.records.attempt import Attempt
+from clusterrun.records.decisions import ExcludeNodes, Restart, Shrink, Stop
+from clusterrun.records.events import Event
+from clusterrun.rules import lifecycle
+from clusterrun.runs.journal.encoding import decode
+from clusterrun.runs.journal.status import RunStatus
 
 
-def fold(run_dir: Path, events: Iterable[Event]) -> RunStatus:
-    run = RunStatus(run_dir)
-    standing: list[Event] = []
-    run.events = list(events)
-    for event in run.events:
-        if event["event"] == "resume_refused":  # the run is as it was before
-            del standing[max(i for i, earlier in enumerate(standing) if earlier["event"] == "resumed") :]
-        else:
-            standing.append(event)
-    for event in standing:
+def fold(run_dir: Path, lines: Iterable[dict[str, Any]]) -> RunStatus:
+    run = RunStatus(run_dir, events=list(lines))
+    run.history = [decode(line) for line in run.events]
+    for event in lifecycle.standing(run.history):
+        run.life = lifecycle.advance(run.life, event)
         _apply(run, event)
-        run.ended_at = (run.ended_at or event["time"]) if run.state.final else None
+        run.ended_at = (run.ended_at or event.time) if run.life.is_over else None
+    run.state = run.life.public_state
     return run
 
 
 def _apply(run: RunStatus, event: Event) -> None:
-    match event["event"]:
-        case "created":
-            run.id, run.name, run.local, run.gpus = event["id"], event["name"], event["local"], event["gpus"]
-            run.created_at, run.batch = event["time"], build(Batch, event["batch"])
-            run.sweep, run.variant = event.get("sweep"), tuple(event.get("variant", ()))
-            run.overrides, run.notifies = tuple(event.get("overrides", ())), event.get("notifies", False)
-        case "submitting":
-            run.submitting, run.cluster = True, event["cluster"]
-        case "submitted":
-            run.submitting, run.state = False, State.PENDING
-            run.job_ids.append(event["job_id"])
-        case "requeued":
-            run.state = State.PENDING
-        case "allocated":
-            run.state, run.allocation = State.RUNNING, event
-        case "attempt_started":
-            nodes, checkpoint = tuple(event["nodes"]), event["checkpoint"]
-            attempt = Attempt(event["number"], run.slurm_job_id, run.batch, nodes, event["time"], checkpoint, run.gpus)
-            run.attempts.append(attempt)
-        case "code_changed":
-            run.code_change = event["text"]
-        case "diagnosed":
-            run.attempts[-1].diagnosis = _diagnosis(event["diagnosis"])
-        case "recovered":
+    match event:
+        case events.Created():
+            _create(run, event)
+        case events.Submitting():
+            run.cluster = event.cluster
+        case events.Submitted():
+            run.job_ids.append(event.job_id)
+        case events.AttemptStarted():
+            run.attempts.append(
+                Attempt(event.number, run.slurm_job_id, run.batch, event.nodes, event.time, event.checkpoint, run.gpus)
+            )
+        case events.CodeChanged():
+            run.code_change = event.text
+        case events.Diagnosed():
+            run.attempts[-1].diagnosis = event.diagnosis
+        case events.Recovered():
             run.attempts[-1].diagnosis = None
-        case "rescue":
-            run.attempts[-1].rescue = event["text"]
-        case "note" if event.get("readmitted") in run.excluded_nodes:
-            run.excluded_nodes.remove(event["readmitted"])
-        case "note" if run.open_attempt:
-            run.open_attempt.notes.append(event["text"])
-        case "attempt_ended":
+        case events.Rescue():
+            run.attempts[-1].rescue = event.text
+        case events.Note(readmitted=str(node)) if node in run.excluded_nodes:
+            run.excluded_nodes.remove(node)
+        case events.Note() if run.open_attempt:
+            run.open_attempt.notes.append(event.text)
+        case events.AttemptEnded():
             _end_attempt(run, event)
-        case "cancel_requested":
-            run.cancel_requested = True
-        case "finished":
-            run.state, run.reason, run.submitting = State(event["state"]), event["reason"], False
-        case "resumed":
-            run.state, run.reason, run.cancel_requested = State.PENDING, "", False
-            run.attempts_before_resume, run.allocation = len(run.attempts), None
-            run.gpus, run.notifies = event["gpus"], event.get("notifies", False)
-            run.overrides += tuple(event["overrides"])
-            run.effective_batch_changed |= event["effective_batch_changed"]
-            run.batch = build(Batch, event["batch"])
+        case events.Finished():
+            run.reason = event.reason
+        case events.Resumed():
+            _resume(run, event)
 
 
-def _end_attempt(run: RunStatus, event: Event) -> None:
-    """One event holds the finding, the decision and its effect, so that no kill can come between them."""
+def _create(run: RunStatus, event: events.Created) -> None:
+    run.id = event.id
+    run.name = event.name
+    run.local = event.local
+    run.gpus = event.gpus
+    run.created_at = event.time
+    run.batch = event.batch
+    run.sweep = event.sweep
+    run.variant = event.variant
+    run.overrides = event.overrides
+    run.notifies = event.notifies
+
+
+def _end_attempt(run: RunStatus, event: events.AttemptEnded) -> None:
     attempt = run.attempts[-1]
-    attempt.ended_at, attempt.outcome = event["time"], build(Outcome, event["outcome"])
-    attempt.diagnosis = _diagnosis(event["diagnosis"]) if event["diagnosis"] else None
-    attempt.decision = decision = _decision(event["decision"])
-    if decision.batch:
-        run.effective_batch_changed |= decision.batch.effective != run.batch.effective
-        run.batch = decision.batch
-    run.excluded_nodes += [node for node in decision.exclude if node not in run.excluded_nodes]
-    if decision.skip_checkpoint:
-        run.bad_checkpoints.append(decision.skip_checkpoint)
-    if decision.action in (None, Action.STOP):
-        ends = {None: State.COMPLETED, Cause.CANCELLED: State.CANCELLED}
-        run.state, run.reason = ends.get(attempt.cause, State.FAILED), decision.reason
+    attempt.ended_at = event.time
+    attempt.diagnosis = event.diagnosis
+    attempt.outcome = event.outcome
+    attempt.decision = event.decision
+    match event.decision:
+        case Shrink(batch=smaller):
+            run.effective_batch_changed |= smaller.effective != run.batch.effective
+            run.batch = smaller
+        case ExcludeNodes(exclude=nodes):
+            run.excluded_nodes += [node for node in nodes if node not in run.excluded_nodes]
+        case Restart(skip_checkpoint=damaged) if damaged:
+            run.bad_checkpoints.append(damaged)
+        case Stop(reason=reason):
+            run.reason = reason
 
 
-def _diagnosis(fields: Event) -> Diagnosis:
-    return replace(build(Diagnosis, fields), cause=Cause(fields["cause"]))
-
-
-def _decision(fields: Event) -> Decision:
-    return replace(
-        build(Decision, fields),
-        action=fields["action"] and Action(fields["action"]),
-        batch=fields["batch"] and build(Batch, fields["batch"]),
-        routes=tuple(map(Route, fields["routes"])),
-    )
+def _resume(run: RunStatus, event: events.Resumed) -> None:
+    run.reason = ""
+    run.attempts_before_resume = len(run.attempts)
+    run.gpus = event.gpus
+    run.notifies = event.notifies
+    run.overrides += event.overrides
+    run.effective_batch_changed |= event.effective_batch_changed
+    run.batch = event.batch

@@ -6,11 +6,13 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from clusterrun.records.attempt import Attempt, Batch, State
+from clusterrun.records.attempt import Attempt
+from clusterrun.records.batch import Batch
+from clusterrun.records.events import Event
+from clusterrun.records.state import State
+from clusterrun.rules.lifecycle import Life, LifeState
 from clusterrun.runs.files import VERSION
 from clusterrun.runs.live.progress import Progress
-
-Event = dict[str, Any]
 
 
 @dataclass
@@ -30,7 +32,7 @@ class RunStatus:
     batch: Batch = field(default_factory=lambda: Batch(None, 1))
     effective_batch_changed: bool = False
     attempts: list[Attempt] = field(default_factory=list)
-    events: list[Event] = field(default_factory=list)
+    events: list[dict[str, Any]] = field(default_factory=list)  # the journal's lines, for callers of the API
     code_change: str = ""  # in words, once an attempt has started on other code than was submitted
     notifies: bool = False
 
@@ -40,12 +42,26 @@ class RunStatus:
 
     cluster: str | None = None
     job_ids: list[str] = field(default_factory=list)  # SLURM's, or the local backend's
-    submitting: bool = False  # `sbatch` was about to be called, and its outcome is not known
-    allocation: Event | None = None  # the last one that a supervisor started in
-    cancel_requested: bool = False
     attempts_before_resume: int = 0  # `clusterrun resume` gives the run a fresh allowance
     excluded_nodes: list[str] = field(default_factory=list)
     bad_checkpoints: list[str] = field(default_factory=list)
+    history: list[Event] = field(default_factory=list)  # `events`, typed
+    life: Life = field(default_factory=Life)
+    folder_lost: bool = False  # all that is known of the run is its id, and what the queue says
+
+    @property
+    def submitting(self) -> bool:
+        return self.life.state is LifeState.SUBMITTING
+
+    @property
+    def cancel_requested(self) -> bool:
+        return self.life.cancel_requested
+
+    @property
+    def allocation(self) -> dict[str, Any] | None:
+        """The journal's line for the last allocation that a supervisor ran in."""
+        lines = zip(self.history, self.events, strict=True)
+        return next((line for event, line in lines if event is self.life.holder), None)
 
     @property
     def job_id(self) -> str | None:

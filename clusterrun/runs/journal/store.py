@@ -1,30 +1,33 @@
-"""The journal: everything that happened to a run, in order, written before it is acted on."""
+"""The journal: everything that happened to a run, in order, written before it is acted on.
+
+It is a file of JSON lines that is only ever appended to. Reading takes no lock. Writing does, and every event is first
+checked against the run's life cycle, so no writer can take a run where it may not go.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-import fcntl
 import functools
 import os
 import time
 from collections.abc import Iterator
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
 
 from clusterrun.errors import BadInput
-from clusterrun.runs.files import append_line, private, read_lines
+from clusterrun.records import events
+from clusterrun.records.events import Event
+from clusterrun.rules import lifecycle
+from clusterrun.runs.files import append_line, read_lines
+from clusterrun.runs.journal.encoding import encode
 from clusterrun.runs.journal.fold import fold
-from clusterrun.runs.journal.status import Event, RunStatus
+from clusterrun.runs.journal.lock import Lock, lock_for
+from clusterrun.runs.journal.status import RunStatus
 from clusterrun.runs.layout import RunDir
-
-if TYPE_CHECKING:
-    from filelock import BaseFileLock
 
 LOCK_SECONDS = 600  # its holder may be waiting for a slow `sbatch`
 
 
-class Busy(Exception):
+class Busy(BadInput):
     """Another process holds the run's lock."""
 
 
@@ -34,50 +37,51 @@ class Journal:
         self._size = -1
 
     def status(self) -> RunStatus:
-        return fold(self.run.path, read_lines(self.run.journal))
+        """Raises OSError where the file can't be opened, and BadInput where this release can't understand it."""
+        try:
+            return fold(self.run.path, read_lines(self.run.journal))
+        except (ValueError, LookupError, TypeError) as error:
+            raise BadInput(
+                f"{self.run.journal} can't be read ({error}). It is damaged, or from a newer clusterrun."
+            ) from error
 
     def changed(self) -> bool:
         """Whether it has grown since this was last asked."""
+        before = self._size
         with self.run.journal.open("rb") as file:
-            before, self._size = self._size, file.seek(0, os.SEEK_END)
-        return before != self._size
+            self._size = file.seek(0, os.SEEK_END)
+        return self._size != before
 
-    def append(self, event: str, **fields: Any) -> Event:
-        plain = {k: dataclasses.asdict(v) if dataclasses.is_dataclass(v) else v for k, v in fields.items()}  # type: ignore[arg-type]
-        record = {"time": round(time.time(), 3), "event": event, **plain}
+    def append(self, event: Event) -> Event:
+        """Returns the event with its time. Raises NotAllowed if the run's state forbids it."""
         with self.locked():
-            append_line(self.run.journal, record, durable=True)
-        return record
+            life = lifecycle.Life() if isinstance(event, events.Created) else self.status().life
+            lifecycle.check(life, event)
+            event = replace(event, time=round(time.time(), 3))
+            append_line(self.run.journal, encode(event), durable=True)
+            if lifecycle.advance(life, event).is_over or isinstance(event, events.ResumeRefused):
+                self.run.environment.unlink(missing_ok=True)  # it may hold secrets, and only a live run needs it
+        return event
 
     @contextlib.contextmanager
-    def locked(self, timeout: float = LOCK_SECONDS) -> Iterator[None]:
+    def locked(self, timeout: float | None = None) -> Iterator[None]:
         """Hold this from reading the status to appending what follows from it. It may be taken again inside."""
+        self.run.path.stat()  # or the lock would make a deleted run's folder anew
         try:
-            self._lock.acquire(timeout=timeout)
+            self._lock.acquire(timeout=LOCK_SECONDS if timeout is None else timeout)
         except TimeoutError as error:
-            raise Busy(f"Another clusterrun process holds {self._lock.lock_file}.") from error
+            raise Busy(
+                f"Another clusterrun process is changing {self.run.path}, and has not let go of it.\n"
+                "Try again later. If that process is stopped or stuck, end it."
+            ) from error
         try:
             yield
         finally:
             self._lock.release()
 
     @functools.cached_property
-    def _lock(self) -> BaseFileLock:
-        from filelock import FileLock, SoftFileLock  # slow to import, and most commands only read
-
+    def _lock(self) -> Lock:
         # Every change takes the lock. Another user's run holds their commands, and its job is not in our queue.
         if not self.run.is_own():
             raise BadInput(f"{self.run.path} belongs to another user, and only its owner can change a run.")
-        if _has_flock(self.run.lock):
-            return FileLock(self.run.lock, mode=0o600)
-        return SoftFileLock(self.run.lock.with_suffix(".soft"), mode=0o600)
-
-
-def _has_flock(path: Path) -> bool:
-    """Some NFS, Lustre and Cray mounts have none, which older releases of filelock take for a lock that is held."""
-    with open(path, "a+b", opener=private) as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except OSError as error:
-            return isinstance(error, BlockingIOError)
-    return True
+        return lock_for(self.run)

@@ -6,8 +6,8 @@ import contextlib
 import time
 from dataclasses import dataclass
 
-from clusterrun.records.attempt import State
 from clusterrun.records.heartbeat import Heartbeat
+from clusterrun.records.state import State
 from clusterrun.rules.ranks import mark_device_waits
 from clusterrun.runs.journal.status import RunStatus
 from clusterrun.runs.layout import AttemptDir, RunDir
@@ -38,7 +38,7 @@ def add_progress(run: RunStatus) -> RunStatus:
 
 def sightings(files: AttemptDir) -> list[Sighting]:
     found: list[Sighting] = []
-    for path in files.heartbeats.glob("node-*.json"):
+    for path in files.heartbeat_files():
         with contextlib.suppress(OSError, ValueError):
             heartbeats = read_heartbeats(path)
             age = max(0.0, time.time() - path.stat().st_mtime)

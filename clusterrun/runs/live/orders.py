@@ -7,9 +7,13 @@ from pathlib import Path
 
 from clusterrun.runs.files import build, read_json, write_json
 
+CANCEL_GRACE_SECONDS = 10  # from SIGTERM to SIGKILL, for a program that may save by itself
+
 
 @dataclass(frozen=True)
 class Launch:
+    """How the workers start the program in one attempt."""
+
     run_key: str  # names the run's node-local folders, and so marks its processes
     attempt: int
     token: str  # keeps another user from guessing those names
@@ -23,7 +27,9 @@ class Launch:
     nodes: tuple[str, ...]
     tasks_per_node: int
     heartbeat_seconds: float
-    supervisor_pid: int | None  # on a cluster, SLURM ends the workers when the supervisor dies
+    # Only under --local. On a cluster, SLURM ends the workers with the job.
+    supervisor_pid: int | None
+    job_pid: int | None = None  # the restarter, which outlives a supervisor
 
 
 @dataclass(frozen=True)

@@ -11,19 +11,19 @@ from clusterrun.runs.layout import RunDir
 PERIOD_SECONDS = 2.0
 
 
-def start_pulse(run: RunDir) -> None:
+def start_beating(run: RunDir) -> None:
     def beat() -> None:
         while True:
             with contextlib.suppress(OSError):
-                (run.path / "pulse").write_text(f"{time.time():.3f}")
+                run.supervisor_heartbeat.write_text(f"{time.time():.3f}")
             time.sleep(PERIOD_SECONDS)
 
     threading.Thread(target=beat, daemon=True).start()
 
 
-def read_pulse(run: RunDir) -> str:
-    """Means nothing but that it changes."""
+def last_beat(run: RunDir) -> str:
+    """Text that changes with each beat. It means nothing else."""
     try:
-        return (run.path / "pulse").read_text()
+        return run.supervisor_heartbeat.read_text()
     except OSError:
         return ""

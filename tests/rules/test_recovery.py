@@ -4,11 +4,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from clusterrun.records.attempt import Action, Attempt, Batch, Cause, Diagnosis, Outcome, Route
+from clusterrun.records.attempt import Attempt, Diagnosis, Outcome
+from clusterrun.records.batch import Batch
+from clusterrun.records.causes import Cause
+from clusterrun.records.decisions import Action, Route
 from clusterrun.records.heartbeat import Heartbeat
 from clusterrun.rules.progress import measure
-from clusterrun.rules.recovery import Rules, Situation, decide, shrink
-from clusterrun.watchdog.tenure import stop_margin
+from clusterrun.rules.recovery import Policy, Situation, decide, shrink
+from clusterrun.watchdog.allocation_watch import stop_margin
 
 SHRINKS = {  # the batch, the rules, whether the program accumulates, and the new batch or why there is none
     "an even batch halves": (Batch(32, 1), {}, True, Batch(16, 2)),
@@ -29,7 +32,7 @@ SHRINKS = {  # the batch, the rules, whether the program accumulates, and the ne
 @pytest.mark.parametrize("rule", SHRINKS)
 def test_shrink(rule):
     batch, rules, accumulates, expected = SHRINKS[rule]
-    decision = shrink(batch, Rules(**rules), accumulates=accumulates)
+    decision = shrink(batch, Policy(**rules), accumulates=accumulates)
     if isinstance(expected, Batch):
         assert (decision.action, decision.batch) == (Action.SHRINK, expected)
     else:
@@ -41,7 +44,7 @@ def test_shrink(rule):
 @given(st.integers(1, 300), st.integers(1, 12), st.integers(1, 9), st.integers(1, 4))
 def test_a_shrink_is_the_largest_size_that_the_contract_allows(size, accumulation, least, ranks):
     allowed = [n for n in range(least, size) if 2 * n <= size and size * accumulation % n == 0 and n % ranks == 0]
-    batch = shrink(Batch(size, accumulation), Rules(least_size=least, size_multiple=ranks), accumulates=True).batch
+    batch = shrink(Batch(size, accumulation), Policy(least_size=least, size_multiple=ranks), accumulates=True).batch
     assert batch == (Batch(max(allowed), size * accumulation // max(allowed)) if allowed else None)
 
 
@@ -51,7 +54,7 @@ def play(*failures, serves=True, **rules):
     for number, failure in enumerate(failures, start=1):
         diagnosis = Diagnosis(Cause(failure.strip("+")), "", culprit_nodes=("n1",))
         outcome = Outcome(steps=5, further=failure.endswith("+"), accumulates=True)
-        decision = decide(Situation(diagnosis, outcome, batch, tuple(attempts), serves), Rules(**rules))
+        decision = decide(Situation(diagnosis, outcome, batch, tuple(attempts), serves), Policy(**rules))
         attempts.append(Attempt(number, None, batch, (), 0, diagnosis=diagnosis, outcome=outcome, decision=decision))
         batch = decision.batch or batch
     return [attempt.decision for attempt in attempts]
@@ -99,12 +102,12 @@ def test_falling_back_does_not_walk_through_every_checkpoint():
     damaged = Diagnosis(Cause.BAD_CHECKPOINT, "")
     earlier = [Attempt(1, None, Batch(8, 1), (), 0, diagnosis=damaged)]
     situations = [Situation(damaged, Outcome(), Batch(8, 1), earlier * n, True, "a.pt", True) for n in range(3)]
-    assert [decide(situation, Rules()).action.value for situation in situations] == ["restart", "restart", "stop"]
+    assert [decide(situation, Policy()).action.value for situation in situations] == ["restart", "restart", "stop"]
 
 
 def test_a_hang_before_the_first_step_never_shrinks():
     situation = Situation(Diagnosis(Cause.HANG, ""), Outcome(steps=0, accumulates=True), Batch(8, 1))
-    assert decide(situation, Rules()).action is Action.RESTART
+    assert decide(situation, Policy()).action is Action.RESTART
 
 
 ROUTES = {  # the causes, the rules, and the last decision's routes
@@ -127,7 +130,7 @@ def test_route(rule):
 
 def test_processes_that_will_not_die_rule_out_a_relaunch():
     situation = Situation(Diagnosis(Cause.KILLED, ""), Outcome(survivors=1), Batch(8, 1))
-    assert Route.RELAUNCH not in decide(situation, Rules()).routes
+    assert Route.RELAUNCH not in decide(situation, Policy()).routes
 
 
 def test_the_margin_scales_with_a_short_time_limit():
@@ -169,4 +172,4 @@ def test_further(rule):
 )
 def test_a_shrink_claims_only_what_is_known_to_reach_the_program(size, accumulation, loop, ending):
     situation = Situation(Diagnosis(Cause.OUT_OF_MEMORY, ""), Outcome(accumulates=loop), Batch(8, 1))
-    assert decide(situation, Rules(passes_size=size, passes_accumulation=accumulation)).reason.endswith(ending)
+    assert decide(situation, Policy(passes_size=size, passes_accumulation=accumulation)).reason.endswith(ending)

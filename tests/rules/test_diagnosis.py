@@ -1,5 +1,7 @@
 """Scenes that real processes on a CPU can't stage: GPUs, NCCL, cgroups, lost nodes."""
 
+from dataclasses import replace
+
 import pytest
 
 from clusterrun.probe.activity import DEVICE_SYNC, GRADIENT_SYNC, Activity
@@ -10,7 +12,7 @@ from clusterrun.rules.diagnosis.hangs import diagnose_hang
 from clusterrun.rules.diagnosis.log_text import examine
 from clusterrun.rules.diagnosis.signatures import Signatures
 from clusterrun.rules.ranks import mark_device_waits, name_ranks
-from clusterrun.watchdog.rescue import choose_rescuer, worth_waiting_for_a_commit
+from clusterrun.rules.saving import choose_rescuer, worth_waiting_for_a_commit
 
 WAITING = {"activity": Activity.BACKWARD, "call": GRADIENT_SYNC}
 BARRIER = {"activity": Activity.COLLECTIVE, "call": "barrier"}
@@ -183,3 +185,37 @@ def test_ranks_are_named_briefly():
 def test_a_recovery_waits_for_a_commit_only_where_that_can_save_steps(survivor, waits):
     trained = {"resumed_position": 0, "saved_position": 5, "position": 9}
     assert worth_waiting_for_a_commit(scene([trained, trained | survivor]).ranks) == waits
+
+
+def test_a_programs_own_words_are_never_edited():
+    words = "KeyError: its key was not found"
+    failed = {"exit_code": 1}
+    evidence = scene([failed, failed])
+    log = examine(["Traceback (most recent call last):", '  File "a.py", line 1', words], Signatures())
+    assert diagnose_crash(replace(evidence, logs={0: log, 1: log})).summary == f"ranks 0, 1 failed: {words}"
+    phase = IDLE | {"phase": "what was left of its data"}
+    assert diagnose_hang(scene([phase, phase, WAITING]), "").summary.endswith(f"were stuck in phase {phase['phase']!r}")
+
+
+SIGTERMS = {  # the rank as it ended, and whether SIGTERM is what ended it
+    "it exits with 0 at once": ({"exit_code": 0, "steps_since_sigterm": 0}, True),
+    "it finishes its step, saves, and exits with a status of its own": (
+        {"exit_code": 75, "steps_since_sigterm": 1},
+        True,
+    ),
+    "it trains on to its end": ({"exit_code": 0, "steps_since_sigterm": 500}, False),
+    "it was at its last step": ({"exit_code": 0, "steps_since_sigterm": 1, "position": 9, "total_position": 9}, False),
+    "it got none": ({"exit_code": 0}, False),
+}
+
+
+@pytest.mark.parametrize("rule", SIGTERMS)
+def test_a_program_that_handles_sigterm(rule):
+    state, killed = SIGTERMS[rule]
+    diagnosis = diagnose_crash(scene([state]))
+    assert (diagnosis and diagnosis.cause) == ("killed" if killed else None)
+
+
+def test_the_sigterm_that_a_launcher_sends_to_its_other_ranks_hides_no_failure():
+    ranks = [Heartbeat(0, 0, exit_code=1), Heartbeat(1, 0, exit_code=1, steps_since_sigterm=0)]
+    assert diagnose_crash(Evidence(ranks)).cause == "error"

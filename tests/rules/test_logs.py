@@ -5,11 +5,10 @@ import tracemalloc
 
 import pytest
 
-from clusterrun.backends.slurm.job_log import logged_ending
-from clusterrun.records.attempt import Cause
+from clusterrun.records.causes import Cause
 from clusterrun.rules.diagnosis.log_text import clean_lines, examine
 from clusterrun.rules.diagnosis.signatures import Signatures
-from clusterrun.runs.logs import TAIL_BYTES, read_log
+from clusterrun.runs.logs import TAIL_BYTES, logged_ending, read_log
 
 LINES = {
     "out_of_memory": [

@@ -109,12 +109,29 @@ def test_a_silent_node_gets_longer_than_any_cache_and_silence_everywhere_means_u
     assert verdict_after(WAITING, WAITING, silent=[0, 1]) == math.inf
 
 
-def test_while_any_heartbeat_is_unreadable_there_is_no_verdict_and_the_roll_call_starts_again():
+@pytest.mark.parametrize(("outage", "asks_again"), [(1, False), (60, True)])
+def test_while_a_heartbeat_is_unreadable_there_is_no_verdict_and_old_answers_do_not_count(outage, asks_again):
     deadlines = Deadlines(DEFAULTS, 1, 0)
     stuck = Heartbeat(0, 0, started=True, **FORWARD)
     deadlines.observe(0, [stuck])
     answer = replace(stuck, roll_call=deadlines.observe(100, [stuck]).roll_call)
-    assert not deadlines.observe(101, [answer], readable=False).hung
-    again = deadlines.observe(102, [answer])
-    assert not again.hung
-    assert deadlines.observe(103, [replace(stuck, roll_call=again.roll_call)]).hung
+    assert not any(deadlines.observe(101 + second, [answer], readable=False).hung for second in range(outage))
+    after = deadlines.observe(101 + outage, [answer])
+    assert after.hung is not asks_again
+    assert deadlines.observe(102 + outage, [replace(stuck, roll_call=after.roll_call)]).hung
+
+
+@pytest.mark.parametrize(("every", "lasting"), [(3, 1), (60, 1), (300, 30)])
+def test_a_lost_node_is_judged_on_a_flaky_mount_but_failed_reads_are_not_its_silence(every, lasting):
+    deadlines = Deadlines(DEFAULTS, 2, 0)
+    lost = Heartbeat(1, 1, started=True, **WAITING)
+    roll_call = 0
+    for now in range(5000):
+        waiting = Heartbeat(0, 0, tick=now, roll_call=roll_call, started=True, **WAITING)
+        verdict = deadlines.observe(now, [waiting, lost], readable=now % every >= lasting)
+        roll_call = verdict.roll_call
+        if verdict.hung:
+            break
+    readable_share = 1 - lasting / every
+    assert verdict.silent_tasks == {1}
+    assert now == pytest.approx(60 + 900 / readable_share, abs=100)
