@@ -24,10 +24,10 @@ from clusterrun.runs.layout import AttemptDir
 from clusterrun.runs.live.heartbeats import write_heartbeats
 from clusterrun.runs.live.orders import Orders, read_orders
 from clusterrun.watchdog.allocation_watch import AllocationWatch
-from clusterrun.watchdog.attempt import LiveAttempt
-from clusterrun.watchdog.launching import launch_for
+from clusterrun.watchdog.attempt.launching import launch_for
+from clusterrun.watchdog.attempt.watching import LiveAttempt
+from clusterrun.watchdog.attempt.workers import collect_garbage_seldom
 from clusterrun.watchdog.owned_journal import OwnedJournal
-from clusterrun.watchdog.workers import collect_garbage_seldom
 
 NODES, RANKS_A_NODE = 2048, 8
 CULPRIT = 77

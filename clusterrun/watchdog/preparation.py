@@ -14,10 +14,10 @@ from clusterrun.runs.layout import RunDir
 from clusterrun.runs.logs import read_log
 from clusterrun.spec.plan import Plan
 from clusterrun.spec.shell.placeholders import fill_text
-from clusterrun.watchdog import launching
 from clusterrun.watchdog.allocation_watch import AllocationWatch
+from clusterrun.watchdog.attempt import launching
+from clusterrun.watchdog.attempt.workers import Workers
 from clusterrun.watchdog.owned_journal import RunLost
-from clusterrun.watchdog.workers import Workers
 
 _STRAGGLER_SILENCE_SECONDS = 3
 _STRAGGLER_SECONDS = 90

@@ -18,12 +18,12 @@ from clusterrun.runs.live.supervisor_heartbeat import start_beating
 from clusterrun.runs.plans import read_plan
 from clusterrun.spec.plan import Plan
 from clusterrun.watchdog.allocation_watch import AllocationWatch
+from clusterrun.watchdog.attempt.launching import restore_commands
+from clusterrun.watchdog.attempt.workers import collect_garbage_seldom
 from clusterrun.watchdog.code_watch import CodeWatch
-from clusterrun.watchdog.launching import restore_commands
 from clusterrun.watchdog.owned_journal import OwnedJournal
 from clusterrun.watchdog.restarter import TRY_AGAIN
 from clusterrun.watchdog.supervisor import Supervisor
-from clusterrun.watchdog.workers import collect_garbage_seldom
 
 
 def main(run: RunDir) -> int:

@@ -28,14 +28,14 @@ from clusterrun.runs.journal.status import RunStatus
 from clusterrun.runs.live.orders import Orders, read_launch, write_launch, write_orders
 from clusterrun.runs.plans import recovery_policy
 from clusterrun.spec.plan import Plan
-from clusterrun.watchdog import launching
 from clusterrun.watchdog.allocation_watch import AllocationWatch
-from clusterrun.watchdog.attempt import LiveAttempt
+from clusterrun.watchdog.attempt import launching
+from clusterrun.watchdog.attempt.ports import reserved_port
+from clusterrun.watchdog.attempt.resume_glob import FoundCheckpoint
+from clusterrun.watchdog.attempt.watching import LiveAttempt
 from clusterrun.watchdog.handover import Handover
 from clusterrun.watchdog.owned_journal import OwnedJournal, RunLost
-from clusterrun.watchdog.ports import reserved_port
 from clusterrun.watchdog.preparation import fence_stragglers, stage
-from clusterrun.watchdog.resume_glob import FoundCheckpoint
 
 _EXIT_STATUSES = {State.COMPLETED: 0, State.FAILED: 1, State.CANCELLED: 1}
 _CONTINUES_ELSEWHERE = 75  # not 0, or a job that depends on this one would start too early

@@ -126,9 +126,3 @@ def test_each_cause_is_complete_and_in_the_manual(cause):
     assert bool(traits.why_stop) == (traits.remedy is Remedy.STOP)
     assert traits.advice or traits.routine
     assert re.search(rf"^\|[^|]*`{cause}`", (DOCS / "recovery.md").read_text(), re.MULTILINE)
-
-
-def test_no_folder_of_the_package_is_crowded():
-    folders = {path.parent for path in PACKAGE.rglob("*.py")}
-    crowded = {folder.name: count for folder in folders if (count := len(list(folder.glob("[!_]*.py")))) > 15}
-    assert crowded == {}

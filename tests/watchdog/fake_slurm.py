@@ -309,7 +309,7 @@ class World:
         monkeypatch.setattr("clusterrun.backends.submission.SlurmQueue", lambda cluster: FakeQueue(self))
         monkeypatch.setattr("clusterrun.control.starting.slurm_is_installed", lambda: True)
         monkeypatch.setattr("clusterrun.control.starting.record_provenance", lambda *_: None)
-        monkeypatch.setattr("clusterrun.watchdog.ending.sweep", lambda *_, **__: None)
+        monkeypatch.setattr("clusterrun.watchdog.attempt.ending.sweep", lambda *_, **__: None)
 
 
 real_append = Journal.append

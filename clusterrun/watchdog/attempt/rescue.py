@@ -5,7 +5,7 @@ from __future__ import annotations
 from clusterrun.probe.durations import format_duration
 from clusterrun.records.heartbeat import Heartbeat
 from clusterrun.rules.saving import choose_rescuer, nothing_to_lose, reachable, worth_waiting_for_a_commit
-from clusterrun.watchdog.workers import Workers
+from clusterrun.watchdog.attempt.workers import Workers
 
 _MOST_TRIES = 3  # what stops one rank from saving mostly stops all
 _STEP_TO_FINISH_SECONDS = 2

@@ -31,10 +31,10 @@ from clusterrun.runs.logs import TAIL_BYTES, read_log
 from clusterrun.runs.plans import timeouts_of
 from clusterrun.spec.plan import Plan
 from clusterrun.watchdog.allocation_watch import AllocationWatch
-from clusterrun.watchdog.ending import Ending
+from clusterrun.watchdog.attempt.ending import Ending
+from clusterrun.watchdog.attempt.reporter import Reporter
+from clusterrun.watchdog.attempt.workers import Workers
 from clusterrun.watchdog.owned_journal import OwnedJournal
-from clusterrun.watchdog.reporter import Reporter
-from clusterrun.watchdog.workers import Workers
 
 _PASS_SECONDS = 0.1
 _ANSWER_SECONDS = 5  # for a roll call after a crash, and for its culprit to follow its victims out

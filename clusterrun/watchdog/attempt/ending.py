@@ -11,10 +11,10 @@ from clusterrun.records.causes import Cause
 from clusterrun.rules.saving import describe_rescue
 from clusterrun.runs.live.heartbeats import write_heartbeats
 from clusterrun.runs.live.orders import CANCEL_GRACE_SECONDS, Launch
-from clusterrun.watchdog import rescue
 from clusterrun.watchdog.allocation_watch import HANDOVER_SECONDS, AllocationWatch
+from clusterrun.watchdog.attempt import rescue
+from clusterrun.watchdog.attempt.workers import Workers
 from clusterrun.watchdog.owned_journal import OwnedJournal
-from clusterrun.watchdog.workers import Workers
 from clusterrun.worker.scratch import sweep
 
 _END_SECONDS = 90

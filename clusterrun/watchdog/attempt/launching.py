@@ -17,7 +17,7 @@ from clusterrun.runs.plans import read_environment
 from clusterrun.spec.job import Job
 from clusterrun.spec.plan import Plan
 from clusterrun.spec.shell.placeholders import fill_text
-from clusterrun.watchdog.resume_glob import FoundCheckpoint, usable_checkpoints
+from clusterrun.watchdog.attempt.resume_glob import FoundCheckpoint, usable_checkpoints
 
 _HEARTBEAT_SECONDS = 1.0
 _SLURM_COMMANDS = ("srun", "sbatch", "squeue", "scontrol", "scancel", "sinfo")

@@ -1,0 +1,1 @@
+"""One attempt, as its supervisor launches, watches and ends it."""
