@@ -16,7 +16,7 @@ from clusterrun.runs.live.progress import read_progress
 
 STEPS = 1_000_000
 WINDOW_SECONDS = 10
-MEMORY_TARGETS = {"worker": 60, "supervisor": 80}
+MEMORY_TARGETS = {"worker": 60, "supervisor": 80, "restarter": None}
 
 
 class Watched:
@@ -25,7 +25,11 @@ class Watched:
         if not until(self.steps, 180):
             raise RuntimeError(f"{self.run.path} made no step")
         supervisor = psutil.Process(read_launch(self.run.attempt(1).launch).supervisor_pid)
-        self.processes = {"worker": supervisor.children(), "supervisor": [supervisor]}
+        self.processes = {
+            "worker": supervisor.children(),
+            "supervisor": [supervisor],
+            "restarter": [supervisor.parent()],
+        }
 
     def steps(self) -> int:
         progress = read_progress(self.run.attempt(1))
@@ -64,6 +68,6 @@ def measure(folder: Path, repeats: int) -> Iterator[Figure]:
     for role, target in MEMORY_TARGETS.items():
         growth = f"{memory[-1][role] - memory[0][role]:+.2f} MiB over {steps:,} steps"
         yield Figure("Resident memory", role, [sample[role] for sample in memory], "MiB", target, growth)
-    for role in MEMORY_TARGETS:
+    for role in ("worker", "supervisor"):  # the restarter only waits
         for pace, windows in ("quick steps", quick), ("steps of 5 s", slow):
             yield Figure("Processor use", f"{role}, {pace}", [window[role] for window in windows], "% of a core", 1)

@@ -2,8 +2,10 @@ import errno
 import fcntl
 import json
 import multiprocessing
+import re
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -17,7 +19,7 @@ from clusterrun.records.decisions import Route, Shrink
 from clusterrun.records.heartbeat import Heartbeat
 from clusterrun.runs.files import append_line, read_json, write_json
 from clusterrun.runs.journal.store import Busy, Journal
-from clusterrun.runs.layout import RunDir
+from clusterrun.runs.layout import AttemptDir, RunDir
 from clusterrun.runs.live.heartbeats import read_heartbeats, write_heartbeats
 
 
@@ -145,3 +147,12 @@ def test_a_damaged_heartbeat_file_is_only_unreadable(tmp_path, text):
     (tmp_path / "node").write_text(text)
     with pytest.raises(ValueError):
         read_heartbeats(tmp_path / "node")
+
+
+@pytest.mark.parametrize("folder", [RunDir(Path()), AttemptDir(Path())], ids=["run", "attempt"])
+def test_the_manual_names_every_file_of_the_run_directory(folder):
+    manual = (Path(__file__).parents[2] / "docs/architecture.md").read_text()
+    values = [getattr(folder, name) for name, member in vars(type(folder)).items() if isinstance(member, property)]
+    paths = [value for value in values if isinstance(value, Path)]
+    assert len(paths) > 8
+    assert [path for path in paths if not re.search(rf"^\|[^|]*`{path}[`/]", manual, re.MULTILINE)] == []
