@@ -1,0 +1,5 @@
+batch:
+  size: 8
+command: python counting.py
+watchdog:
+  step_timeout: 2s
