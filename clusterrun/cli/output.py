@@ -10,6 +10,8 @@ import textwrap
 import time
 from collections.abc import Sequence
 
+from rich.cells import cell_len, set_cell_size
+
 _CONTROL = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _COLOURS = {"red": 31, "green": 32, "yellow": 33, "cyan": 36, "bold": 1, "dim": 2}
 STATE_COLOURS = {"pending": "yellow", "running": "cyan", "completed": "green", "failed": "red", "cancelled": "dim"}
@@ -63,13 +65,16 @@ def wrap(text: str, first: str = "", rest: str | None = None) -> str:
 
 
 def cut(text: str, room: int) -> str:
-    return text if len(text) <= room else f"{text[: max(0, room - 3)]}..."
+    """The text, shortened with `...` where it would take more than `room` columns of a terminal."""
+    if cell_len(text) <= room:
+        return text
+    return f"{set_cell_size(text, max(0, room - 3))}..."
 
 
 def padded(rows: Sequence[Sequence[str]]) -> list[list[str]]:
-    """Each cell as wide as its column."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [list(map(str.ljust, row, widths)) for row in rows]
+    """The rows, with each cell as wide as its column. A Chinese character takes two places, and an accent none."""
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    return [[cell + " " * (room - cell_len(cell)) for cell, room in zip(row, widths, strict=True)] for row in rows]
 
 
 def columns(rows: Sequence[Sequence[object]], indent: str = "") -> list[str]:

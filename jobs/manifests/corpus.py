@@ -18,25 +18,32 @@ _MEASURING_THREADS = 8  # on shared storage, opening a file is mostly waiting
 
 
 class Corpus:
-    """Rows are packed into one buffer. As objects they would be larger, and each loader process would copy them."""
+    """A list of utterances that takes little memory.
+
+    The rows are packed into one buffer. As objects they would be larger, and each loader process would copy them.
+    """
 
     def __init__(self, utterances: Iterable[Utterance]) -> None:
-        self._rows, self._edges, self._seconds = bytearray(), array("q", [0]), array("d")
-        files: dict[str, int] = {}
+        self._rows = bytearray()
+        self._edges = array("q", [0])  # row n lies between edges n and n + 1
+        self._seconds = array("d")  # NaN where the manifest gives no duration
+        file_numbers: dict[tuple[type[Place], str], int] = {}  # a row holds its file's number in place of the name
         for utterance in utterances:
-            file, line = utterance.place
-            self._rows += marshal.dumps((files.setdefault(file, len(files)), line, utterance[1:]))
+            place = utterance.place
+            file_number = file_numbers.setdefault((type(place), place.file), len(file_numbers))
+            self._rows += marshal.dumps((file_number, place.line, utterance[1:]))
             self._edges.append(len(self._rows))
             self._seconds.append(math.nan if utterance.duration is None else utterance.duration)
-        self._files = list(files)
+        self._files = list(file_numbers)
 
     def __len__(self) -> int:
         return len(self._seconds)
 
     def __getitem__(self, index: int) -> Utterance:
-        index = range(len(self))[index]
-        file, line, fields = marshal.loads(self._rows[self._edges[index] : self._edges[index + 1]])
-        return Utterance(Place(self._files[file], line), *fields)
+        index = range(len(self))[index]  # as for a list: a negative index counts from the end
+        file_number, line, fields = marshal.loads(self._rows[self._edges[index] : self._edges[index + 1]])
+        kind_of_place, file = self._files[file_number]
+        return Utterance(kind_of_place(file, line), *fields)
 
     def __iter__(self) -> Iterator[Utterance]:
         return map(self.__getitem__, range(len(self)))

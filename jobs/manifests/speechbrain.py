@@ -27,7 +27,8 @@ def read_speechbrain(entries: Iterable[tuple[Place, str, Any]], locations: Locat
         if not name:
             raise place.error("the ID is empty.")
         if name in first_lines:
-            raise place.error(f"the ID {name!r} is on line {first_lines[name]} too.")
+            first = place._replace(line=first_lines[name])
+            raise place.error(f"the ID {name!r} is on {first.label} too.")
         first_lines[name] = place.line
         if not isinstance(fields, dict):
             raise place.error(f"{name!r} is {fields!r:.60}, but must be an object with the field wav.")

@@ -12,11 +12,27 @@ class ManifestError(ValueError):
 
 
 class Place(NamedTuple):
+    """Where an utterance stands in its manifest, for messages."""
+
     file: str
     line: int
 
+    @property
+    def label(self) -> str:
+        return f"line {self.line}"
+
     def error(self, cause: str) -> ManifestError:
-        return ManifestError(f"{self.file}, line {self.line}: {cause}")
+        return ManifestError(f"{self.file}, {self.label}: {cause}")
+
+
+class EntryPlace(Place):
+    """A place in a JSON object or array. The parser tells no lines, so `line` counts the entries, from 1."""
+
+    __slots__ = ()
+
+    @property
+    def label(self) -> str:
+        return f"entry {self.line}"
 
 
 class Utterance(NamedTuple):

@@ -42,6 +42,7 @@ def test_every_kind_gives_the_same_utterances(folder, name):
 SAVED_AGAIN = {
     "on Windows": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
     "as UTF-16": lambda text: text.encode("utf-16"),
+    "as big-endian UTF-16": lambda text: f"\ufeff{text}".encode("utf-16-be"),
     "with no-break spaces": lambda text: text.replace("She said", "She\xa0 said").encode(),
     "with blank lines": lambda text: ("\n" + text.replace("\n", "\n\n")).encode(),
     "gzipped under its old name": lambda text: gzip.compress(text.encode()),
@@ -143,7 +144,15 @@ MISTAKES = {  # the files, the place, and the cause
     "half a gzip": ({"m.jsonl": gzip.compress(lines(cut()).encode())[:-9]}, "m.jsonl, line ", "cut short"),
     "broken JSON": ({"m.json": '{\n"a": {"wav": "a.wav"},\n"b": {\n"wav": b}}'}, "m.json, line 4", "not JSON"),
     "half a JSON": ({"m.json": '{\n"a": {"wav": "a.wav"},\n"b": {"wav":'}, "m.json, line 3", "not JSON"),
-    "an entry without audio": ({"m.json": '{\n"a": {"wav": "a.wav"},\n"b": {}}'}, "m.json, line 3", "has no audio"),
+    "an entry without audio": (
+        {"m.json": '{\n"a": {"wav": "a.wav"},\n"b": {}}'},
+        "m.json, entry 2",
+        "'b' has no audio",
+    ),
+    "an entry twice": ({"m.json": '{"a": {"wav": "a.wav"}, "a": {"wav": "b.wav"}}'}, "m.json, entry 2", "entry 1 too"),
+    "a bad cut in an array": ({"m.json": json.dumps([cut(), cut(channel=3)])}, "m.json, entry 2", "channel(s), 3"),
+    "JSON that lists nothing": ({"m.json": "7"}, "m.json, line 1", "neither a JSON object nor an array"),
+    "two objects": ({"m.json": '{\n"a": {"wav": "a.wav"}}\n{}'}, "m.json, line 3", "*.jsonl"),
     "a broken line": ({"m.jsonl.gz": lines(cut()) + "{oops\n"}, "m.jsonl.gz, line 2", "not JSON"),
     "a mixed cut": ({"m.jsonl": lines(cut(), cut(type="MixedCut"))}, "m.jsonl, line 2", "is a MixedCut"),
     "features alone": ({"m.jsonl": lines(cut(recording=None))}, "m.jsonl, line 1", "has no recording"),
@@ -169,10 +178,10 @@ def test_a_mistake_is_named_with_its_file_and_line(tmp_path, case):
     assert str(error.value).startswith(f"{tmp_path}/{place}") and cause in str(error.value)
 
 
-def test_lines_are_counted_through_a_long_json(tmp_path):
-    text = json.dumps({f"u{number}": {"wav": "/a.wav", "wrd": "word " * 20} for number in range(3000)}, indent=1)
-    corpus = read_files(tmp_path, {"m.json": text})
-    assert [each.place.line for each in corpus] == list(range(2, 12002, 4))
+def test_bad_audio_in_a_json_names_its_entry(tmp_path):
+    corpus = read_files(tmp_path, {"m.json": json.dumps({name: {"wav": "gone.wav"} for name in "ab"}, indent=1)})
+    with pytest.raises(ManifestError, match=r"m.json, entry 2: .*gone.wav does not exist"):
+        read_sound(corpus[1], RATE)
 
 
 @pytest.mark.parametrize(("name", "cause"), [("none*.csv", "no manifest"), ("clips", "no wav.scp"), ("e", "lists no")])

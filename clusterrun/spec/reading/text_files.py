@@ -1,21 +1,16 @@
 """Reads a small text file, whichever editor saved it."""
 
-import codecs
 from pathlib import Path
+
+import webencodings
 
 from clusterrun.errors import BadInput
 
 MAX_BYTES = 256 * 1024
-_MARKS = {  # UTF-32's little-endian mark begins with UTF-16's, so it comes first
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 def read_text(path: Path) -> str:
-    """The file's text, without a byte order mark and with Unix line ends."""
+    """The text of a file in UTF-8, or in UTF-16 with a byte order mark. The mark goes, and lines end as on Unix."""
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
@@ -24,13 +19,13 @@ def read_text(path: Path) -> str:
     if len(raw) > MAX_BYTES:
         raise BadInput(f"{path}: is larger than the limit of {MAX_BYTES // 1024} KiB.\nIs it the right file?")
 
-    encoding = next((name for mark, name in _MARKS.items() if raw.startswith(mark)), "utf-8")
     try:
-        text = raw.decode(encoding)
+        text: str = webencodings.decode(raw, "utf-8", errors="strict")[0]
     except UnicodeDecodeError as error:
         # Guessing a legacy encoding could turn a path into another one.
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise BadInput(f"{path}:{line}: byte {raw[error.start]:#x} is not UTF-8.\nSave the file as UTF-8.") from None
+        line = error.object.count(b"\n", 0, error.start) + 1
+        byte = error.object[error.start]
+        raise BadInput(f"{path}:{line}: byte {byte:#x} is not UTF-8.\nSave the file as UTF-8.") from None
     if "\0" in text:
         raise BadInput(f"{path}: holds NUL bytes, so it is not UTF-8 text.\nSave the file as UTF-8.")
     # Ctrl-Z ends some files from DOS editors.
