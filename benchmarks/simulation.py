@@ -23,7 +23,7 @@ from clusterrun.rules.diagnosis.hangs import diagnose_hang
 from clusterrun.rules.diagnosis.log_text import examine
 from clusterrun.rules.diagnosis.signatures import Signatures
 from clusterrun.rules.recovery import Rules, Situation, decide
-from clusterrun.spec.job import Watchdog
+from clusterrun.spec.job import WatchdogSection
 
 MINUTE, HOUR, DAY = 60, 3600, 86400
 RUN_SECONDS = 54 * DAY
@@ -78,7 +78,7 @@ def notice(kind: str) -> tuple[float, Diagnosis]:
         diagnosis = diagnose_crash(Evidence([dead, victim], {0: examine([LAST_WORDS[kind]], Signatures())}))
         assert diagnosis
         return 2 * PASS_SECONDS, diagnosis  # one to see it, and one for the roll call
-    defaults = Watchdog()
+    defaults = WatchdogSection()
     timeouts = Timeouts(defaults.step_timeout, defaults.pause_timeout, defaults.startup_timeout, defaults.busy_timeout)
     deadlines, roll_call, hangs_at = Deadlines(timeouts, tasks=2, now=0), 0, 100 * STEP_SECONDS
     for tick in itertools.count(1):

@@ -1,4 +1,10 @@
-"""Converts an sbatch script into a job file, and says what it could not carry over."""
+"""`clusterrun import`: converts an sbatch script into a job file, and says what it could not carry over.
+
+The script is read, never run. `spec/sbatch/header.py` reads its directives, and `spec/shell/statements.py` splits its
+body. The statement that looks most like training becomes `command`, once `launch_line.py` has taken srun and torchrun
+off it; those before it become `setup`. `resources.py` makes `resources`, `launch` and `sbatch` of the rest. Each step
+notes what it left out or changed, and the notes end the job file as comments.
+"""
 
 import re
 from dataclasses import dataclass
@@ -6,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from clusterrun.errors import BadInput
-from clusterrun.importer.launch_line import read_launch
-from clusterrun.importer.resources import convert
+from clusterrun.importer.launch_line import read_launch_line
+from clusterrun.importer.resources import convert_resources
 from clusterrun.spec.checks.advice import hides_status_in_pipe
 from clusterrun.spec.checks.mistakes import syntax_error
 from clusterrun.spec.cluster import Cluster
@@ -18,8 +24,9 @@ from clusterrun.spec.reading.values import CONTROL
 from clusterrun.spec.reading.yaml_output import comment, to_yaml
 from clusterrun.spec.reading.yaml_text import parse_yaml
 from clusterrun.spec.sbatch.header import DIRECTIVE_LIKE, Notes, read_header
-from clusterrun.spec.shell.statements import Statement, likelihood, statements_of
+from clusterrun.spec.shell.statements import Statement, statement_score, statements_of
 
+# Patterns that behave otherwise in a job than in a plain script: first in `setup`, then there or in the command.
 _SETUP_REMARKS = {
     r"(^|[;&|\s])rm\s": "runs again in each new allocation: check that it can't remove checkpoints",
     r"^mkdir\s+(?!-\w*p|--parents)": "will fail, and end the job, once the folder exists: add -p",
@@ -37,12 +44,13 @@ _BATCH_OPTION = re.compile(r"(?<!\S)-{0,2}[\w.-]*(?<!eval.)batch[_-]?size[= ][0-
 
 
 @dataclass(frozen=True)
-class Imported:
+class ImportedJob:
     text: str
     notes: tuple[str, ...]
 
 
-def import_sbatch(path: Path) -> Imported:
+def import_sbatch(path: Path) -> ImportedJob:
+    """The job file that does what the script at `path` does. Raises BadInput."""
     notes = Notes()
     script = _read_script(path, notes)
     options = read_header(script, notes)
@@ -50,24 +58,26 @@ def import_sbatch(path: Path) -> Imported:
     code = [statement for statement in statements if not statement.is_comment]
     if wrap := options.pop("wrap", None):
         code.append(Statement(wrap.value or "", wrap.line))
-    main = _choose_command(path, code, notes)
-    before, after = code[: code.index(main)], code[code.index(main) + 1 :]
+    training = _choose_command(path, code, notes)
+    before = code[: code.index(training)]
+    after = code[code.index(training) + 1 :]
 
-    launch = read_launch(main, notes)
+    launch = read_launch_line(training, notes)
     setup, command = _split_setup(before, launch.command, notes)
     if hides_status_in_pipe(command):
         command = f"set -o pipefail\n{command}"
-        notes.add(main.line, "`set -o pipefail` is added, or tee would make a crash look like success.")
-    name, workdir = options.pop("job-name", None), options.pop("chdir", None)
-    style, resources, sbatch = convert(options, launch, "\n".join(setup), main.line, notes)
+        notes.add(training.line, "`set -o pipefail` is added, or tee would make a crash look like success.")
+    name = options.pop("job-name", None)
+    workdir = options.pop("chdir", None)
+    style, resources, sbatch = convert_resources(options, launch, "\n".join(setup), training.line, notes)
     for statement in after:
         notes.add(statement.line, f"`{statement.brief}` is left out: nothing runs after the command, except `notify`.")
-    _remark(before, main, notes)
+    _note_pitfalls(before, training, notes)
 
     job = {
-        "name": name and name.value,
+        "name": name.value if name else None,
         "command": command,
-        "workdir": workdir and workdir.value,
+        "workdir": workdir.value if workdir else None,
         "setup": setup,
         "launch": style if style != "ranks" else None,
         "resources": resources,
@@ -76,17 +86,18 @@ def import_sbatch(path: Path) -> Imported:
     body = to_yaml({key: value for key, value in job.items() if value})
     _check_result(path, body, notes)
 
-    remarks = [each for each in statements if each.is_comment and not DIRECTIVE_LIKE.match(each.text)]
-    kept = [each.text for each in remarks if not each.text.startswith("#!")] + [each.text for each in after]
+    comments = [each for each in statements if each.is_comment and not DIRECTIVE_LIKE.match(each.text)]
+    kept = [each.text for each in comments if not each.text.startswith("#!")] + [each.text for each in after]
     parts = [comment(f"Imported from {path.name}. Keep it in the folder where you ran sbatch."), body]
     if notes.entries:
         parts.append("\n" + comment("To check:\n" + "\n".join(f"- {note}" for note in notes.in_order())))
     if kept:
         parts.append("\n" + comment("The script's comments, and what followed the command:\n" + "\n".join(kept)))
-    return Imported("".join(parts), notes.in_order())
+    return ImportedJob("".join(parts), notes.in_order())
 
 
 def _read_script(path: Path, notes: Notes) -> str:
+    """The script's text, once it is known to be bash that parses."""
     script = read_text(path)
     if found := CONTROL.search(script):
         number = script.count("\n", 0, found.start()) + 1
@@ -117,21 +128,24 @@ def _check_interpreter(path: Path, script: str, notes: Notes) -> None:
 
 
 def _choose_command(path: Path, code: list[Statement], notes: Notes) -> Statement:
-    scores = {statement: likelihood(statement) for statement in code}
+    """The statement that looks most like the training; of equals, the last."""
+    scores = {statement: statement_score(statement) for statement in code}
     candidates = [statement for statement in code if scores[statement]]
     if not candidates:
         raise BadInput(f"{path}: no line starts a program.\nImport a script with a line like `srun python train.py`.")
-    main = max(reversed(candidates), key=scores.__getitem__)
+    training = max(reversed(candidates), key=scores.__getitem__)
     for other in candidates:
-        if other.line < main.line and scores[other] > 1:
+        if other.line < training.line and scores[other] > 1:
             notes.add(
-                other.line, f"`{other.brief}` is in setup, unwatched, as line {main.line} looks like the training."
+                other.line, f"`{other.brief}` is in setup, unwatched, as line {training.line} looks like the training."
             )
-    return main
+    return training
 
 
 def _split_setup(before: list[Statement], command: str, notes: Notes) -> tuple[list[str], str]:
-    setup, arrays = [], []
+    """The lines of `setup`, and the command. Bash can't export an array, so the command repeats those it uses."""
+    setup = []
+    arrays = []
     for statement in before:
         array = re.match(r"(?:declare\s+-[aA]\s+)?(\w+)\+?=\(", statement.text)
         if re.match(r"trap\s", statement.text):
@@ -146,22 +160,25 @@ def _split_setup(before: list[Statement], command: str, notes: Notes) -> tuple[l
     return setup, "\n".join([*arrays, command])
 
 
-def _remark(before: list[Statement], main: Statement, notes: Notes) -> None:
+def _note_pitfalls(before: list[Statement], training: Statement, notes: Notes) -> None:
+    """Notes what is carried over as it is, but may not work as it did."""
     for statement in before:
         for pattern, remark in _SETUP_REMARKS.items():
             if re.search(pattern, statement.text):
                 notes.add(statement.line, f"`{statement.brief}` {remark}.")
-    for statement in (*before, main):
+    for statement in (*before, training):
         for pattern, remark in _SCRIPT_REMARKS.items():
             unquoted = re.sub(r"'[^'\n]*'", "", statement.text)
             if re.search(pattern, unquoted) and not re.match(r"(echo|printf|trap)\s", unquoted):
                 notes.add(statement.line, f"{remark}.")
-    if option := _BATCH_OPTION.search(main.text):
-        notes.add(main.line, f"`{option[0]}` is kept. To let it shrink, write {{batch_size}} there and set batch.size.")
+    if option := _BATCH_OPTION.search(training.text):
+        notes.add(
+            training.line, f"`{option[0]}` is kept. To let it shrink, write {{batch_size}} there and set batch.size."
+        )
 
 
 def _check_result(path: Path, text: str, notes: Notes) -> None:
-    """Passes on what `submit` would say of the job file."""
+    """Adds to the notes what `submit` would say of the job file."""
     try:
         data: dict[str, Any] = parse_yaml(text, str(path))[0]
         data.pop("workdir", None)  # the script may be for another machine

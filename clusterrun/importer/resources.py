@@ -3,9 +3,10 @@
 import math
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from clusterrun.importer.launch_line import Launch
+from clusterrun.importer.launch_line import LaunchLine
 from clusterrun.spec.sbatch.directives import RESERVED, to_directive
 from clusterrun.spec.sbatch.header import Notes, Option
 from clusterrun.spec.sbatch.options import NEEDS_VALUE
@@ -13,61 +14,86 @@ from clusterrun.spec.shell.statements import RANK_MAKERS
 
 _COUNTS = ("nodes", "ntasks", "ntasks-per-node", "ntasks-per-gpu", "cpus-per-task")
 _GPU_COUNTS = ("gpus", "gpus-per-node", "gpus-per-task")
-_AS_WRITTEN = {"partition": "partition", "mem": "memory", "time": "time"}
+_RESOURCE_KEYS = {"partition": "partition", "mem": "memory", "time": "time"}  # their values carry over as they are
 _RANK_MAKER = re.compile(rf"\b({RANK_MAKERS})\b")
 
 
-def convert(
-    options: Mapping[str, Option], launch: Launch, setup: str, line: int, notes: Notes
+@dataclass(frozen=True)
+class _Shape:
+    nodes: int
+    tasks_per_node: int
+    gpus_per_node: int
+
+
+def convert_resources(
+    options: Mapping[str, Option], launch: LaunchLine, setup: str, line: int, notes: Notes
 ) -> tuple[str, dict[str, Any], dict[str, Any]]:
-    """The job's `launch`, `resources` and `sbatch`. `line` is that of the launch."""
+    """The values of the job's `launch`, `resources` and `sbatch`. `line` is the number of the launch line."""
     counts, resources, sbatch = _sort_options(options, notes)
-    if {"ntasks", "ntasks-per-node"} & set(launch.srun_options):
-        step = {name: count for name, count in counts.items() if not name.startswith("ntasks")}
-    else:
-        step = dict(counts)
-    step |= {name: max(1, int(value)) for name, value in launch.srun_options.items()}
+    srun_counts = _counts_for_srun(counts, launch)
+    allocated = _shape(counts, line, notes)
+    nodes = allocated.nodes
+    gpus = allocated.gpus_per_node
+    if srun_counts.get("nodes", nodes) != nodes:
+        notes.add(line, f"srun used {srun_counts['nodes']} of the {nodes} nodes; the command will run on all of them.")
 
-    nodes, allocated_tasks, gpus = _shape(counts, line, notes)
-    if step.get("nodes", nodes) != nodes:
-        notes.add(line, f"srun used {step['nodes']} of the {nodes} nodes; the command will run on all of them.")
-    tasks = _shape(step, line, notes)[1] if launch.by_srun else 1
-    cpus = step.get("cpus-per-task") if launch.by_srun else None
-    cpus_per_node = cpus * tasks if cpus else allocated_tasks * counts.get("cpus-per-task", 1)
+    # Without srun, the script ran one copy of the command, which had all the CPUs of its node.
+    tasks = 1
+    cpus_per_node = allocated.tasks_per_node * counts.get("cpus-per-task", 1)
+    if launch.by_srun:
+        tasks = _shape(srun_counts, line, notes).tasks_per_node
+        if "cpus-per-task" in srun_counts:
+            cpus_per_node = tasks * srun_counts["cpus-per-task"]
 
-    style, ranks = "ranks", tasks
+    style = "ranks"
+    ranks = tasks
+    has_room_for_ranks = gpus > 1 or allocated.tasks_per_node > 1
     if launch.torchrun_ranks is not None:
         ranks = _torchrun_ranks(launch.torchrun_ranks, gpus, setup, line, notes)
-    elif tasks == 1 and (gpus > 1 or allocated_tasks > 1 or _RANK_MAKER.search(f"{setup}\n{launch.command}")):
-        style, ranks = "self", 1
+    elif tasks == 1 and (has_room_for_ranks or _RANK_MAKER.search(f"{setup}\n{launch.command}")):
+        style = "self"
         notes.add(line, "`launch: self` keeps one copy of the command on a node, which has all of its GPUs and CPUs.")
     if nodes > 1 and not launch.by_srun:
         notes.add(line, f"without srun, this ran on the first node alone; it will now run on each of the {nodes}.")
 
-    shape = {
+    # In the order of the job file. A key whose default says the same is None, and is left out.
+    needs_cpus = "cpus-per-gpu" not in sbatch and (cpus_per_node > ranks or "cpus-per-task" in srun_counts)
+    ordered = {
+        "partition": resources.pop("partition", None),
         "nodes": nodes if nodes > 1 or "nodes" in counts else None,
         "gpus_per_node": gpus or None,
         "gpu_type": resources.pop("gpu_type", None),
         "tasks_per_node": ranks if style == "ranks" and ranks != (gpus or 1) else None,
-        "cpus_per_task": max(1, cpus_per_node // ranks) if cpus_per_node > ranks or "cpus-per-task" in step else None,
+        "cpus_per_task": max(1, cpus_per_node // ranks) if needs_cpus else None,
+        **resources,
     }
-    if "cpus-per-gpu" in sbatch:
-        shape["cpus_per_task"] = None
-    ordered = {"partition": resources.pop("partition", None), **shape, **resources}
     return style, {key: value for key, value in ordered.items() if value is not None}, sbatch
 
 
+def _counts_for_srun(counts: Mapping[str, int], launch: LaunchLine) -> dict[str, int]:
+    """The directives' counts, overridden by srun's. Its number of tasks replaces every way of giving one."""
+    inherited = dict(counts)
+    if "ntasks" in launch.srun_options or "ntasks-per-node" in launch.srun_options:
+        inherited = {name: count for name, count in counts.items() if not name.startswith("ntasks")}
+    return inherited | {name: max(1, int(value)) for name, value in launch.srun_options.items()}
+
+
 def _sort_options(options: Mapping[str, Option], notes: Notes) -> tuple[dict[str, int], dict[str, Any], dict[str, Any]]:
+    """Sorts the directives into counts of nodes, tasks, CPUs and GPUs; keys of `resources`; and keys of `sbatch`."""
     counts: dict[str, int] = {}
     resources: dict[str, Any] = {}
     sbatch: dict[str, Any] = {}
 
     def count_gpus(name: str, text: str) -> bool:
+        """Records a request like `4`, `a100` or `a100:4`. Returns whether the text was one."""
         match = re.fullmatch(r"([0-9]{1,9})|([\w.-]+?)(?::([0-9]{1,9}))?", text)
-        if match:
-            counts[name] = int(match[1] or match[3] or 1)
-            resources.update({"gpu_type": match[2]} if match[2] else {})
-        return bool(match)
+        if not match:
+            return False
+        bare_count, gpu_type, count_of_type = match.groups()
+        counts[name] = int(bare_count or count_of_type or 1)
+        if gpu_type:
+            resources["gpu_type"] = gpu_type
+        return True
 
     for name, option in options.items():
         value = option.value or ""
@@ -87,16 +113,18 @@ def _sort_options(options: Mapping[str, Option], notes: Notes) -> tuple[dict[str
                 if not gpu or "gpus-per-node" in counts or not count_gpus("gpus-per-node", gpu[1] or "1"):
                     others.append(entry)
             if others:
-                _carry(Option(name, ",".join(others), option.line), sbatch, notes)
-        elif name in _AS_WRITTEN and value:
-            resources[_AS_WRITTEN[name]] = value
+                _keep_directive(Option(name, ",".join(others), option.line), sbatch, notes)
+        elif name in _RESOURCE_KEYS and value:
+            resources[_RESOURCE_KEYS[name]] = value
         else:
-            _carry(option, sbatch, notes)
+            _keep_directive(option, sbatch, notes)
     return counts, resources, sbatch
 
 
-def _carry(option: Option, sbatch: dict[str, Any], notes: Notes) -> None:
-    value = True if option.value is None and option.name not in NEEDS_VALUE else option.value or ""
+def _keep_directive(option: Option, sbatch: dict[str, Any], notes: Notes) -> None:
+    """Puts an option under `sbatch`, or notes why a job file can't hold it."""
+    is_flag = option.value is None and option.name not in NEEDS_VALUE
+    value = True if is_flag else (option.value or "")
     try:
         to_directive(option.name, value)
     except ValueError:
@@ -106,26 +134,36 @@ def _carry(option: Option, sbatch: dict[str, Any], notes: Notes) -> None:
         sbatch[option.name] = value
 
 
-def _shape(counts: Mapping[str, int], line: int, notes: Notes) -> tuple[int, int, int]:
-    """Nodes, and the tasks and GPUs on each."""
+def _shape(counts: Mapping[str, int], line: int, notes: Notes) -> _Shape:
+    """The nodes, and the tasks and GPUs on each, that SLURM would make of these counts."""
 
     def per_node(name: str) -> int:
         if counts[name] % nodes:
             notes.add(line, f"`--{name}={counts[name]}` is rounded up, as each of the {nodes} nodes gets as many.")
         return math.ceil(counts[name] / nodes)
 
-    total = counts.get("ntasks")
-    nodes = counts.get("nodes") or math.ceil((total or 1) / counts.get("ntasks-per-node", total or 1))
-    if "nodes" not in counts and "ntasks-per-node" not in counts and (total or 1) > 1:
-        notes.add(line, f"`--ntasks={total}` named no number of nodes, so the job asks for one.")
-    tasks = per_node("ntasks") if total else counts.get("ntasks-per-node", 1)
-    gpus = counts.get("gpus-per-node") or (per_node("gpus") if "gpus" in counts else 0)
-    if gpus and "ntasks-per-gpu" in counts:
+    total_tasks = counts.get("ntasks", 1)
+    if "nodes" in counts:
+        nodes = counts["nodes"]
+    elif "ntasks-per-node" in counts:
+        nodes = math.ceil(total_tasks / counts["ntasks-per-node"])
+    else:
+        nodes = 1
+        if total_tasks > 1:
+            notes.add(line, f"`--ntasks={total_tasks}` named no number of nodes, so the job asks for one.")
+    tasks = per_node("ntasks") if "ntasks" in counts else counts.get("ntasks-per-node", 1)
+    gpus = counts.get("gpus-per-node", 0)
+    if not gpus and "gpus" in counts:
+        gpus = per_node("gpus")
+    if not gpus:
+        gpus = tasks * counts.get("gpus-per-task", 0)
+    elif "ntasks-per-gpu" in counts:
         tasks = gpus * counts["ntasks-per-gpu"]
-    return nodes, tasks, gpus or tasks * counts.get("gpus-per-task", 0)
+    return _Shape(nodes, tasks, gpus)
 
 
 def _torchrun_ranks(written: str, gpus: int, setup: str, line: int, notes: Notes) -> int:
+    """The number that `--nproc-per-node` stands for. A variable is looked up in `setup`; the guess is one per GPU."""
     text = written.strip("\"'")
     if variable := re.fullmatch(r"\$\{?(\w+)\}?", text):
         values = re.findall(rf"^(?:export\s+)?{variable[1]}=[\"']?([0-9]+)[\"']?\s*(?:#.*)?$", setup, re.MULTILINE)

@@ -1,4 +1,9 @@
-"""The cluster file's schema."""
+"""The cluster file's schema: what a site says once, so that one job file works on all of its partitions.
+
+`Cluster` is the whole file. `PartitionSettings` holds the keys that may stand in a partition, or at the top for all of
+them. `cluster_files.py` finds and merges the files, and `plan.py` applies one partition to a job. A key is added as
+`job.py` describes, and documented in docs/cluster-file.md.
+"""
 
 import re
 import shlex
@@ -8,7 +13,7 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import BeforeValidator, Field, WithJsonSchema, field_validator
 
 from clusterrun.errors import Mistake
-from clusterrun.spec.job import Amounts, Resources
+from clusterrun.spec.job import ResourceAmounts, Resources
 from clusterrun.spec.reading.values import (
     SCALAR,
     BashLines,
@@ -40,12 +45,13 @@ _SET_FOR_SRUN = ("nodes", "ntasks", "ntasks-per-node", "output", "error")
 
 
 def _to_srun_arguments(value: Any) -> list[str]:
+    """`srun_args` as single words. Options that clusterrun gives to srun itself are refused."""
     words = []
     for text in map(to_line, to_list(value)):
-        # In a list, `--mpi pmix` is two words, and `--comment=a b` is one.
-        is_several = isinstance(value, str) or re.match(r"-[\w-]+\s", text)
+        # A string is split as bash would. So is a list's item like `--mpi pmix`, but not one like `--comment=a b`.
+        holds_several_words = isinstance(value, str) or re.match(r"-[\w-]+\s", text)
         try:
-            words += shlex.split(text) if is_several else [text]
+            words += shlex.split(text) if holds_several_words else [text]
         except ValueError:
             raise ValueError("which has an unfinished quote or escape.\nFinish it.") from None
     for word in words:
@@ -56,12 +62,15 @@ def _to_srun_arguments(value: Any) -> list[str]:
 
 
 def _to_gpu_types(value: Any) -> Any:
+    """A mapping from each type's name in job files to its name in SLURM. In a list, the two are the same."""
     if isinstance(value, dict):
-        return {name: name if known_as is None else known_as for name, known_as in value.items()}
-    return {name: name for name in map(to_line, value.split(",") if isinstance(value, str) else to_list(value))}
+        return {name: name if slurm_name is None else slurm_name for name, slurm_name in value.items()}
+    names = value.split(",") if isinstance(value, str) else to_list(value)
+    return {name: name for name in map(to_line, names)}
 
 
 def _to_requirement(value: Any) -> str:
+    """An entry of `require`, as the name of a key of `resources` or of an sbatch directive."""
     name = to_line(value)
     name = name if name in Resources.model_fields else full_name(name)
     if name in RESERVED:
@@ -109,11 +118,11 @@ class Signature(Section):
     pattern: Annotated[str, BeforeValidator(_to_pattern)] = Field(description="A regular expression.")
 
 
-class Settings(Section):
+class PartitionSettings(Section):
     """What can be set for one partition, or at the top of the file for all of them."""
 
     limits: Limits = Field(default_factory=Limits, description="A job beyond these is refused before sbatch.")
-    defaults: Amounts = Field(default_factory=Amounts, description="Defaults for a job's resources.")
+    defaults: ResourceAmounts = Field(default_factory=ResourceAmounts, description="Defaults for a job's resources.")
     gpu_request: Choice[Literal["gres", "gpus-per-node", "none"]] = Field(
         default="gres", description="The directive that asks for GPUs."
     )
@@ -145,14 +154,14 @@ class Settings(Section):
     )
 
 
-class Partition(Settings):
+class Partition(PartitionSettings):
     description: Line | None = Field(default=None, description="A few words for `clusterrun cluster show`.")
     slurm_partition: Word | None = Field(
         default=None, description="SLURM's name for it. Default: this entry's name. null writes no --partition."
     )
 
 
-class Cluster(Settings):
+class Cluster(PartitionSettings):
     """A clusterrun cluster file. Once it is loaded, each partition holds the settings that it inherits."""
 
     default_partition: Word | None = Field(default=None, description="The partition of a job that names none.")
@@ -169,11 +178,15 @@ class Cluster(Settings):
     @field_validator("partitions", mode="before")
     @classmethod
     def _name_partitions(cls, entries: Any) -> Any:
+        """Checks each entry's name, and makes it the default of the entry's `slurm_partition`."""
         if not isinstance(entries, dict):
             return entries
         named = {}
         for name, entry in entries.items():
             if not re.fullmatch(r"[\w.,+@/-]+", name):
                 raise Mistake((name,), "but its name is not valid.\nUse letters, digits, `_` and `-`.")
-            named[name] = {"slurm_partition": name} | (entry or {}) if isinstance(entry, dict | None) else entry
+            if isinstance(entry, dict | None):
+                named[name] = {"slurm_partition": name} | (entry or {})
+            else:
+                named[name] = entry  # pydantic refuses it
         return named

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from clusterrun.errors import BadInput, Mistake
-from clusterrun.spec.cluster import Cluster, Partition, Policy, Settings
+from clusterrun.spec.cluster import Cluster, Partition, PartitionSettings, Policy
 from clusterrun.spec.reading.documents import Document, read_document
 from clusterrun.spec.reading.validation import validate
 from clusterrun.spec.reading.values import choices
@@ -15,7 +15,7 @@ from clusterrun.spec.sbatch.directives import MEMORY_DIRECTIVES
 
 VARIABLE = "CLUSTERRUN_CLUSTER"
 SITE_FILE = Path("/etc/clusterrun/cluster.yaml")
-_ADDED_UP = ("setup", "srun_args", "require")  # a partition's come after those for all partitions
+_APPENDED_KEYS = ("setup", "srun_args", "require")  # a partition's items follow those at the top of the file
 
 
 def cluster_files() -> list[Path]:
@@ -30,7 +30,7 @@ def cluster_files() -> list[Path]:
 
 
 def load_cluster(paths: Sequence[Path] | None = None) -> Cluster:
-    """What `paths`, or else the files in force, say together. Folders are expanded for this user."""
+    """The cluster that `paths`, or else the files in force, describe together. A later file overrides an earlier."""
     documents = [
         read_document(path, example="default_partition: gpu") for path in (cluster_files() if paths is None else paths)
     ]
@@ -40,20 +40,22 @@ def load_cluster(paths: Sequence[Path] | None = None) -> Cluster:
     for document in documents:
         layer = validate(Cluster, document)
         policy = _tightest(policy, layer.policy)
-        own = _written(layer, document)
+        own = _keys_set_by(layer, document)
+        # Signatures add up, and the site's usage_dir stays whatever a user's file says.
         own["signatures"] = (*merged.get("signatures", ()), *own.get("signatures", ()))
         if "usage_dir" in merged:
             own.pop("usage_dir", None)
         origins |= dict.fromkeys(own, document)
         merged = _overlay(merged, own)
 
-    for key in merged.keys() & {"runs_dir", "usage_dir"}:  # only now, as a user may replace one that they can't expand
+    # Folders are expanded after the merge: the site's may hold a variable that this user lacks, and has replaced.
+    for key in merged.keys() & {"runs_dir", "usage_dir"}:
         try:
             merged[key] = str(origins[key].path.absolute().parent / expand_path(merged[key]))
         except ValueError as error:
             raise origins[key].explain(Mistake(key, str(error))) from None
 
-    shared = {key: value for key, value in merged.items() if key in Settings.model_fields}
+    shared = {key: value for key, value in merged.items() if key in PartitionSettings.model_fields}
     partitions = {name: _inherit(shared, entry) for name, entry in merged.get("partitions", {}).items()}
     cluster = Cluster.model_validate(merged | {"partitions": partitions, "policy": policy})
     if cluster.default_partition and cluster.partitions and cluster.default_partition not in cluster.partitions:
@@ -78,13 +80,14 @@ def expand_path(text: str) -> Path:
         raise ValueError("but that user has no home folder.\nWrite the path out.") from None
 
 
-def _written(layer: Cluster, document: Document) -> dict[str, Any]:
-    """Only what the file says, with its templates anchored at its folder."""
+def _keys_set_by(layer: Cluster, document: Document) -> dict[str, Any]:
+    """The keys that one file sets, without any default. Its templates get absolute paths."""
     data = layer.model_dump(exclude_unset=True)
     folder = document.path.absolute().parent
     sections: list[tuple[tuple[str, ...], dict[str, Any]]] = [((), data)]
     for name, entry in data.get("partitions", {}).items():
         sections.append((("partitions", name), entry))
+        # Validation fills this key in, so only the document can tell whether the file set it.
         if "slurm_partition" in (document.get(("partitions", name)) or {}):
             entry["slurm_partition"] = layer.partitions[name].slurm_partition
         else:
@@ -99,30 +102,36 @@ def _written(layer: Cluster, document: Document) -> dict[str, Any]:
 
 
 def _overlay(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
+    """`above` laid over `below`. Mappings merge key by key, except `gpu_types`; other values replace."""
     merged = dict(below)
     for key, value in above.items():
-        under = below.get(key)
-        if key == "sbatch" and isinstance(under, dict) and any(value.get(name) for name in MEMORY_DIRECTIVES):
-            under = {name: each for name, each in under.items() if name not in MEMORY_DIRECTIVES}
-        are_mappings = isinstance(value, dict) and isinstance(under, dict) and key != "gpu_types"
-        merged[key] = _overlay(under or {}, value) if are_mappings else value
+        earlier = below.get(key)
+        if not isinstance(value, dict) or not isinstance(earlier, dict) or key == "gpu_types":
+            merged[key] = value
+            continue
+        if key == "sbatch" and any(value.get(name) for name in MEMORY_DIRECTIVES):
+            # SLURM takes one request for memory, so the later replaces the earlier, whichever directive it used.
+            earlier = {name: each for name, each in earlier.items() if name not in MEMORY_DIRECTIVES}
+        merged[key] = _overlay(earlier, value)
     return merged
 
 
 def _inherit(shared: dict[str, Any], entry: dict[str, Any]) -> dict[str, Any]:
-    added_up = {key: (*shared.get(key, ()), *entry.get(key, ())) for key in _ADDED_UP}
+    """A partition's entry, completed with the settings at the top of the file."""
+    added_up = {key: (*shared.get(key, ()), *entry.get(key, ())) for key in _APPENDED_KEYS}
     return _overlay(shared, entry) | added_up
 
 
 def _tightest(first: Policy, second: Policy) -> Policy:
-    caps = {
-        key: min((cap for cap in (getattr(first, key), getattr(second, key)) if cap is not None), default=None)
-        for key in ("max_attempts", "max_retries", "max_idle")
-    }
-    return Policy.model_validate(caps | {"routes": [route for route in first.routes if route in second.routes]})
+    """The policy that allows only what both allow."""
+    tightest: dict[str, Any] = {"routes": [route for route in first.routes if route in second.routes]}
+    for key in ("max_attempts", "max_retries", "max_idle"):
+        caps = [getattr(first, key), getattr(second, key)]
+        tightest[key] = min((cap for cap in caps if cap is not None), default=None)
+    return Policy.model_validate(tightest)
 
 
 def unlisted_partition(cluster: Cluster, name: str | None) -> Partition:
     """The settings for all partitions, for a job on a cluster whose file has no entry for it."""
-    shared = {key: getattr(cluster, key) for key in Settings.model_fields}
+    shared = {key: getattr(cluster, key) for key in PartitionSettings.model_fields}
     return Partition.model_validate(shared | {"slurm_partition": name})

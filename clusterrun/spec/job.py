@@ -1,4 +1,23 @@
-"""The job file's schema."""
+"""The job file's schema: one pydantic model for the file, `Job`, and one for each of its sections.
+
+`reading/` turns the YAML into text values, these models give each a type and a default, and `plan.py` resolves the
+result against the cluster file. The rest of clusterrun reads a key as an attribute, as in `plan.job.batch.size`.
+
+To add a key:
+
+1. Add a field to `Job`, or to its section's model, with a `description` and a default. Plans that were stored before
+   the key existed get that default, so it must mean "as before". A new section is a subclass of `Section`.
+2. Take its type from `reading/values.py` (`Flag`, `Positive`, `Seconds`, `Line`, `Choice[Literal[...]]` and so on).
+   Values arrive as text, and those types convert them and word the errors. A converter of your own raises
+   `ValueError`, and must accept its own result too, because a stored plan is read through it again.
+3. If the key can clash with another, add an error to `checks/mistakes.py` or a warning to `checks/advice.py`.
+4. Add a row to the table of keys in docs/job-file.md; a test fails until you do. Add a case to `READINGS` in
+   tests/spec/test_job_file.py.
+5. Read it where it takes effect, from `plan.job`. The pure rules never see a plan: `runs/plans.py` copies keys into
+   their settings. Nor does a worker: `watchdog/launching.py` hands it what it needs.
+
+Overrides on the command line, suggestions for a misspelt key, `clusterrun schema` and plan.json follow from the field.
+"""
 
 import re
 import shlex
@@ -37,6 +56,7 @@ from clusterrun.spec.shell.placeholders import BUILT_IN
 
 
 def _to_command(value: Any) -> str | tuple[str, ...]:
+    """A string, which bash runs, or a tuple of words, which run as they are."""
     command = tuple(map(to_text, value)) if isinstance(value, list | tuple) else to_text(value)
     if not "".join(command).strip():
         raise ValueError("which is empty.\nWrite what to run, like `python train.py`.")
@@ -44,6 +64,7 @@ def _to_command(value: Any) -> str | tuple[str, ...]:
 
 
 def _to_arguments(value: Any) -> str:
+    """`resume.args` as one line of bash, from a string or a list of words."""
     text = shlex.join(map(to_text, value)) if isinstance(value, list) else to_text(value)
     text = text.replace("\\\n", " ").replace("\n", " ").strip()
     try:
@@ -54,6 +75,7 @@ def _to_arguments(value: Any) -> str:
 
 
 def _to_interval(value: Any) -> str:
+    """`checkpoint.every` as "never", a number of steps in digits, or a duration as it was written."""
     text = to_line(value).lower()
     if text in ("never", "none", "off", "no", "false", "0"):
         return "never"
@@ -71,18 +93,21 @@ def _auto_to_none(value: Any) -> Any:
 
 
 def _to_notifiers(value: Any) -> list[Any]:
-    def entry(item: Any) -> Any:
-        if not isinstance(item, str):
-            return item
-        return {"url" if re.match(r"[\w+.-]+://", item) else "command": item}
-
-    return [entry(item) for item in to_list(value)]
+    """`notify` as a list of mappings. An entry that is plain text is a URL if it looks like one, else a command."""
+    notifiers = []
+    for item in to_list(value):
+        if isinstance(item, str):
+            key = "url" if re.match(r"[\w+.-]+://", item) else "command"
+            notifiers.append({key: item})
+        else:
+            notifiers.append(item)
+    return notifiers
 
 
 Command = Annotated[str | tuple[str, ...], BeforeValidator(_to_command), one_or_many(SCALAR)]
 
 
-class Amounts(Section):
+class ResourceAmounts(Section):
     """The resources for which a cluster file can give defaults."""
 
     nodes: Positive = Field(default=1, description="Nodes in the allocation.")
@@ -100,13 +125,13 @@ class Amounts(Section):
         return self.tasks_per_node or self.gpus_per_node or 1
 
 
-class Resources(Amounts):
+class Resources(ResourceAmounts):
     partition: Word | None = Field(
         default=None, description="A partition of the cluster file or, without one, of SLURM."
     )
 
 
-class Batch(Section):
+class BatchSection(Section):
     size: Positive | None = Field(default=None, description="What is held at once: samples, seconds, tokens or bins.")
     scope: Choice[Literal["rank", "global"]] = Field(
         default="rank", description="global where the program divides the size among the ranks itself."
@@ -116,20 +141,20 @@ class Batch(Section):
     allow_effective_change: Flag = Field(default=True, description="Shrink even where the program can't accumulate.")
 
     @model_validator(mode="after")
-    def _min_fits(self) -> "Batch":
+    def _check_min_is_within_size(self) -> "BatchSection":
         if self.size is not None and self.min > self.size:
             raise Mistake("min", f"but batch.size is only {self.size}.\nLower batch.min, or raise batch.size.")
         return self
 
 
-class Resume(Section):
+class ResumeSection(Section):
     glob: Line = Field(description="The program's checkpoints, relative to workdir.")
     args: Annotated[str, BeforeValidator(_to_arguments), one_or_many(SCALAR)] = Field(
         default="", description="Appended to the command when the glob matches."
     )
 
 
-class Checkpoint(Section):
+class CheckpointSection(Section):
     every: Annotated[str, BeforeValidator(_to_interval), WithJsonSchema(SCALAR)] = Field(
         default="15m", description="A duration, a number of steps, or never."
     )
@@ -147,7 +172,7 @@ class Checkpoint(Section):
         return None if self.every == "never" or self.every.isdigit() else to_seconds(self.every)
 
 
-class Watchdog(Section):
+class WatchdogSection(Section):
     step_timeout: Annotated[Seconds | None, BeforeValidator(_auto_to_none), AMOUNT] = Field(
         default=None, description="No progress inside a training step. auto learns it."
     )
@@ -156,7 +181,7 @@ class Watchdog(Section):
     busy_timeout: Seconds = Field(default=14400.0, description="Visibly working, yet no step.")
 
 
-class Recovery(Section):
+class RecoverySection(Section):
     via: Choice[Literal["auto", "requeue", "resubmit", "none"]] = Field(
         default="auto", description="How a new attempt starts. none only diagnoses and reports."
     )
@@ -175,7 +200,7 @@ class Notifier(Section):
     )
 
     @model_validator(mode="after")
-    def _has_one_target(self) -> "Notifier":
+    def _check_one_target(self) -> "Notifier":
         if (self.command is None) == (self.url is None):
             raise ValueError("which needs exactly one of command and url.\nGive each its own entry in a list.")
         return self
@@ -201,11 +226,15 @@ class Job(Section):
     )
     resources: Resources = Field(default_factory=Resources, description="What to ask SLURM for.")
     sbatch: Directives = Field(default={}, description="Any other sbatch directive. null removes one.")
-    batch: Batch = Field(default_factory=Batch, description="The batch, and how it may shrink.")
-    resume: Resume | None = Field(default=None, description="For a program that must be told where to resume.")
-    checkpoint: Checkpoint = Field(default_factory=Checkpoint, description="For Loop and the integrations.")
-    watchdog: Watchdog = Field(default_factory=Watchdog, description="How long the job may go without progress.")
-    recovery: Recovery = Field(default_factory=Recovery, description="What happens after a failure.")
+    batch: BatchSection = Field(default_factory=BatchSection, description="The batch, and how it may shrink.")
+    resume: ResumeSection | None = Field(default=None, description="For a program that must be told where to resume.")
+    checkpoint: CheckpointSection = Field(
+        default_factory=CheckpointSection, description="For Loop and the integrations."
+    )
+    watchdog: WatchdogSection = Field(
+        default_factory=WatchdogSection, description="How long the job may go without progress."
+    )
+    recovery: RecoverySection = Field(default_factory=RecoverySection, description="What happens after a failure.")
     notify: Annotated[tuple[Notifier, ...], BeforeValidator(_to_notifiers)] = Field(
         default=(), description="Whom to tell about a recovery, a failure or the end."
     )
@@ -226,7 +255,7 @@ class Job(Section):
 
     @field_validator("vars")
     @classmethod
-    def _vars_are_free(cls, variables: dict[str, Text]) -> dict[str, str]:
+    def _check_vars_hide_no_placeholder(cls, variables: dict[str, Text]) -> dict[str, str]:
         for name in variables:
             if name in BUILT_IN:
                 raise Mistake(name, f"but {{{name}}} is a built-in placeholder.\nChoose another name.")

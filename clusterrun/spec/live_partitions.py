@@ -7,6 +7,7 @@ from clusterrun.spec.cluster import Limits
 from clusterrun.spec.reading.units import UNLIMITED
 
 SINFO_FORMAT = "%R|%c|%m|%G|%f"
+# The value that each of scontrol's fields has in a partition that anyone may use.
 _UNRESTRICTED = {
     **dict.fromkeys(("AllowGroups", "AllowAccounts", "AllowQos"), "ALL"),
     **dict.fromkeys(("DenyAccounts", "DenyQos"), ""),
@@ -35,7 +36,7 @@ class _NodeKind:
 
 
 def parse_partitions(scontrol: str, sinfo: str) -> list[LivePartition]:
-    """From `scontrol --oneliner show partition`, and `sinfo` in `SINFO_FORMAT`."""
+    """The partitions in the output of `scontrol --oneliner show partition`, and of `sinfo` in `SINFO_FORMAT`."""
     kinds: dict[str, list[_NodeKind]] = {}
     for line in sinfo.splitlines():
         if match := re.fullmatch(r"([^|]+)\|([0-9]+)\+?\|([0-9]+)\+?\|([^|]*)\|(.*)", line.strip()):
@@ -47,15 +48,17 @@ def parse_partitions(scontrol: str, sinfo: str) -> list[LivePartition]:
 
 
 def _gpus(gres: str) -> tuple[tuple[str | None, int], ...]:
+    """The type and the count of each kind of GPU in a node's GRES."""
     entries = re.sub(r"\(.*?\)|:no_consume", "", gres).split(",")  # as in gpu:a100:4(S:0,1),nvme:3600
     matches = (re.fullmatch(r"gpu(?::([^:]+))?:([0-9]+)", entry) for entry in entries)
     return tuple((match[1], int(match[2])) for match in matches if match)
 
 
 def _partition(fields: dict[str, str], kinds: list[_NodeKind]) -> LivePartition:
-    def lowest(has: int, rule: str) -> int | None:
+    def lowest(available: int, rule: str) -> int | None:
+        """The lesser of what the nodes have and what the partition's `rule` allows. 0 stands for not known."""
         allowed = int(fields[rule]) if fields.get(rule, "").isdecimal() else 0
-        return min(filter(None, (has, allowed)), default=None)
+        return min(filter(None, (available, allowed)), default=None)
 
     time = fields.get("MaxTime", UNLIMITED)
     limits = {

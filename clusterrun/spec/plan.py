@@ -1,4 +1,9 @@
-"""A job, resolved against the cluster file: everything that a run needs to know, frozen at submission."""
+"""A plan: a job, resolved against the cluster file and checked. It is all that a run needs to know.
+
+`load_plan` reads the job file, applies the command line's overrides, chooses the partition, fills in its defaults, and
+runs the checks in `checks/`. The plan is frozen at submission and stored in the run directory as plan.json. The script
+is rendered from it (`sbatch/script.py`), and every attempt reads it, so a later edit of either file changes no run.
+"""
 
 import os
 from collections.abc import Sequence
@@ -43,6 +48,7 @@ class Plan(Section):
 
 
 def load_plan(job_file: Path, overrides: Sequence[str] = (), *, local: bool) -> Plan:
+    """The plan for a job file and its `key.path=value` overrides. Raises BadInput."""
     document = apply_overrides(read_document(job_file, example="command: python train.py"), overrides)
     return make_plan(document, load_cluster(), local=local)
 
@@ -53,13 +59,18 @@ def with_overrides(plan: Plan, overrides: Sequence[str]) -> Plan:
 
 
 def make_plan(document: Document, cluster: Cluster, *, local: bool) -> Plan:
+    """Validates a job, and resolves it against the cluster. A local run uses no partition. Raises BadInput."""
     job_file = Path(os.path.abspath(document.path))  # noqa: PTH100 (`resolve` would follow a link to another folder)
     written = validate(Job, document, document.data | {"name": document.data.get("name") or job_file.stem})
-    job = written
+    job = written  # `written` stays without the partition's defaults, so that other partitions can be tried
     policy = cluster.policy.model_copy(update={"routes": ROUTES}) if local else cluster.policy
     try:
         written = written.model_copy(update={"workdir": _workdir(written.workdir, job_file.parent)})
-        name, partition = (None, Partition()) if local else _choose_partition(cluster, written.resources.partition)
+        if local:
+            name = None
+            partition = Partition()
+        else:
+            name, partition = _choose_partition(cluster, written.resources.partition)
         job = with_defaults(written, partition, name)
         for breach in breaches(job, partition):
             raise Mistake(breach.key, f"{breach}{_other_partitions(written, cluster)}")
@@ -67,12 +78,13 @@ def make_plan(document: Document, cluster: Cluster, *, local: bool) -> Plan:
             raise missing
         check_site(partition)
         check_job(job)
-        job, remarks = apply_policy(job, policy)
+        job, capped_values = apply_policy(job, policy)
     except Mistake as mistake:
+        # The value at fault may be a partition's default, which the job file doesn't show.
         default = getattr(job.resources, mistake.key[-1]) if mistake.key[0] == "resources" else None
         raise document.explain(mistake, default) from None
 
-    of_every_run = {
+    cluster_wide = {
         "partition_name": name,
         "runs_dir": cluster.runs_dir,
         "usage_dir": None if local else cluster.usage_dir,
@@ -80,11 +92,13 @@ def make_plan(document: Document, cluster: Cluster, *, local: bool) -> Plan:
         "max_idle_seconds": policy.max_idle,
         "signatures": cluster.signatures,
     }
+    warnings = advise(job, partition, document)
+    warnings += [document.describe(each.key, str(each)) for each in capped_values]
     return Plan(
         job=job,
-        site=Site.model_validate(dict(partition) | of_every_run),
+        site=Site.model_validate(dict(partition) | cluster_wide),
         job_file=job_file,
-        warnings=(*advise(job, partition, document), *(document.describe(each.key, str(each)) for each in remarks)),
+        warnings=tuple(warnings),
         local=local,
         source=document.data | {"workdir": str(job.workdir)},
         cluster=cluster,
@@ -92,9 +106,12 @@ def make_plan(document: Document, cluster: Cluster, *, local: bool) -> Plan:
 
 
 def _workdir(written: Path, folder: Path) -> Path:
+    """The job's `workdir` as an absolute path. `folder` is the job file's."""
     try:
-        # A folder that really has `$` in its name wins over the variable.
-        path = folder / (written if os.path.isdir(folder / written) else expand_path(str(written)))  # noqa: PTH112
+        path = folder / written
+        # `~` and variables are expanded, unless a folder really has that name.
+        if not os.path.isdir(path):  # noqa: PTH112
+            path = folder / expand_path(str(written))
     except ValueError as error:
         raise Mistake("workdir", str(error)) from None
     if not os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises for a closed folder)
@@ -105,8 +122,11 @@ def _workdir(written: Path, folder: Path) -> Path:
 
 
 def _choose_partition(cluster: Cluster, asked: str | None) -> tuple[str | None, Partition]:
+    """The name and the settings of the job's partition. A job may also ask by SLURM's name, if one entry has it."""
     partitions = cluster.partitions
-    name = asked or cluster.default_partition or (next(iter(partitions)) if len(partitions) == 1 else None)
+    name = asked or cluster.default_partition
+    if name is None and len(partitions) == 1:
+        (name,) = partitions
     if name is None or not partitions:
         return name, unlisted_partition(cluster, name)
     if name not in partitions:
@@ -119,6 +139,7 @@ def _choose_partition(cluster: Cluster, asked: str | None) -> tuple[str | None, 
 
 
 def _other_partitions(written: Job, cluster: Cluster) -> str:
+    """A sentence for a refused job, which names the partitions whose limits it would meet."""
     willing = [
         name
         for name, partition in cluster.partitions.items()
@@ -126,4 +147,6 @@ def _other_partitions(written: Job, cluster: Cluster) -> str:
     ]
     if willing:
         return f" These partitions would take the job: {', '.join(willing)} (pass resources.partition={willing[0]})."
-    return " No partition would take the job as it is: see `clusterrun cluster show`." if cluster.partitions else ""
+    if cluster.partitions:
+        return " No partition would take the job as it is: see `clusterrun cluster show`."
+    return ""

@@ -17,6 +17,7 @@ def job_schema() -> Schema:
 
 def cluster_schema() -> Schema:
     schema = _schema(Cluster, "clusterrun cluster file")
+    # A partition's entry may be empty, which YAML reads as null.
     entries = schema["properties"]["partitions"]["anyOf"][0]
     entries["additionalProperties"] = {"anyOf": [entries["additionalProperties"], {"type": "null"}]}
     return schema
@@ -40,8 +41,9 @@ def _as_written(name: str, field: Schema, is_required: bool) -> Schema:
     forms: list[Schema] = field.get("anyOf", [field])
     if field.get("type") == "array":
         item = {"anyOf": [field["items"], _STRING]} if name == "notify" else field["items"]
-        is_names = "enum" in item  # which may also be written `a, b`
-        forms = [field | {"items": item}, item, *([_STRING | {"pattern": ","}] if is_names else [])]
+        forms = [field | {"items": item}, item]
+        if "enum" in item:  # a list of choices may also be written `a, b`
+            forms.append(_STRING | {"pattern": ","})
     if not is_required and {"type": "null"} not in forms:
         forms = [*forms, {"type": "null"}]
     return about | {"anyOf": forms}

@@ -8,7 +8,7 @@ import jsonschema
 import pytest
 import yaml
 
-from clusterrun.spec.cluster import Cluster, Settings
+from clusterrun.spec.cluster import Cluster, PartitionSettings
 from clusterrun.spec.job import Job
 from clusterrun.spec.reading.validation import keys_of
 from clusterrun.spec.sbatch.directives import FROM_RESOURCES, RESERVED
@@ -46,7 +46,7 @@ def test_the_job_page_lists_every_key_and_no_other():
 
 
 def test_the_cluster_page_lists_every_key_and_no_other():
-    inherited = {f"partitions.*.{key}" for key in leaves(Settings)}
+    inherited = {f"partitions.*.{key}" for key in leaves(PartitionSettings)}
     assert set(documented(CLUSTER_PAGE)) == leaves(Cluster) - inherited | {"partitions"}
 
 

@@ -1,4 +1,7 @@
-"""Warnings: what a job may say, but seldom means."""
+"""Warnings about a job that is valid, but probably not what its author meant.
+
+Each check yields a key, and a sentence that goes on from the key's name. `submit` prints them, and goes ahead.
+"""
 
 import re
 from collections.abc import Iterator
@@ -10,7 +13,7 @@ from clusterrun.spec.reading.values import suggest
 from clusterrun.spec.sbatch.options import OPTIONS, STANDS_ALONE, full_name
 from clusterrun.spec.shell.bash_text import skeleton
 from clusterrun.spec.shell.placeholders import BUILT_IN, code_of, end_of_arguments, names_in, uses
-from clusterrun.spec.shell.statements import RANK_MAKERS, command_likelihood, commands_of
+from clusterrun.spec.shell.statements import RANK_MAKERS, commands_of, training_score
 
 _UNSEEN = "so the watchdog can't see the program's steps"
 _ISOLATED_PYTHON = re.compile(
@@ -21,14 +24,23 @@ _SET_BY_CLUSTERRUN = ("MASTER_ADDR", "MASTER_PORT", "RANK", "LOCAL_RANK", "WORLD
 
 
 def advise(job: Job, partition: Partition, document: Document) -> list[str]:
-    found = [*_batch(job), *_probe(job), *_launch(job, document), *_ending(job), *_placeholders(job)]
-    found += _directives(job, partition, document)
+    """Every warning for a job, each beginning with the file and the line."""
+    found = [
+        *_batch_warnings(job),
+        *_probe_warnings(job),
+        *_launch_warnings(job, document),
+        *_last_command_warnings(job),
+        *_placeholder_warnings(job),
+        *_directive_warnings(job, partition, document),
+    ]
     warnings = [f"{document.origin(tuple(key.split('.')))}: {key} {text}" for key, text in found]
-    return warnings + [document.describe(key, text) for key, text in _bare_numbers(document)]
+    return warnings + [document.describe(key, text) for key, text in _bare_number_warnings(document)]
 
 
-def _batch(job: Job) -> Iterator[tuple[str, str]]:
-    takes_size, takes_accumulation = (uses(job.command, job.env, name) for name in ("batch_size", "accumulation"))
+def _batch_warnings(job: Job) -> Iterator[tuple[str, str]]:
+    """A command that takes only one of the size and the accumulation, so that a shrink changes the experiment."""
+    takes_size = uses(job.command, job.env, "batch_size")
+    takes_accumulation = uses(job.command, job.env, "accumulation")
     if job.batch.size and takes_accumulation and not takes_size:
         outcome = "unless it reads CLUSTERRUN_BATCH_SIZE, a shrink will save no memory and raise the effective batch"
         yield "command", f"takes {{accumulation}} but no {{batch_size}}: {outcome}."
@@ -44,7 +56,8 @@ def _batch(job: Job) -> Iterator[tuple[str, str]]:
         )
 
 
-def _probe(job: Job) -> Iterator[tuple[str, str]]:
+def _probe_warnings(job: Job) -> Iterator[tuple[str, str]]:
+    """A command that keeps the probe, which arrives through PYTHONPATH, out of the program."""
     code = code_of(job.command)
     assignments = re.findall(r"(?<![\w$])PYTHONPATH=((?:\"[^\"]*\"|'[^']*'|[^\s;])*)", code)
     if any(not re.search(r"\$\{?PYTHONPATH", value) for value in assignments):
@@ -55,7 +68,8 @@ def _probe(job: Job) -> Iterator[tuple[str, str]]:
         yield "command", f"runs python with {isolated[1]}, which skips the probe, {_UNSEEN}. Drop that option."
 
 
-def _launch(job: Job, document: Document) -> Iterator[tuple[str, str]]:
+def _launch_warnings(job: Job, document: Document) -> Iterator[tuple[str, str]]:
+    """A job that does for itself what clusterrun does to start the ranks."""
     code = code_of(job.command)
     if re.search(r"(?:^|[;&|(\n])\s*srun\s", code):
         yield "command", "calls srun, but clusterrun already starts it on every node. Drop srun and its options."
@@ -70,33 +84,37 @@ def _launch(job: Job, document: Document) -> Iterator[tuple[str, str]]:
 
 
 def hides_status_in_pipe(command: str) -> bool:
+    """Whether the command pipes into tee without `pipefail`, so that its exit status is tee's."""
     return bool(re.search(r"(?<!\|)\|&?\s*tee\b", skeleton(command))) and "pipefail" not in command
 
 
-def _ending(job: Job) -> Iterator[tuple[str, str]]:
-    """Only the last of several commands gives the exit status, and takes `resume.args`."""
+def _last_command_warnings(job: Job) -> Iterator[tuple[str, str]]:
+    """A command that doesn't end with the training. Its last part gives the exit status, and gets `resume.args`."""
     if not isinstance(job.command, str):
         return
     if hides_status_in_pipe(job.command):
         yield "command", "pipes into tee, which makes a crash look like success. Start it with `set -o pipefail;`."
-    start = job.command[: end_of_arguments(job.command)]
-    commands = commands_of(start)
-    if not commands or command_likelihood(commands[-1]) >= max(map(command_likelihood, commands)):
+    script = job.command[: end_of_arguments(job.command)]
+    commands = commands_of(script)
+    scores = [training_score(words) for words in commands]
+    if not commands or scores[-1] == max(scores):
         return
-    last = commands[-1][0]
+    last = commands[-1][0]  # the program of the last command
     if job.resume and job.resume.args and not uses(job.command, {}, "resume_args"):
         yield (
             "resume.args",
             f"will go to `{last.text}`, which ends the command. Write {{resume_args}} where they belong.",
         )
-    is_unconditional = not skeleton(start)[: last.start].rstrip().endswith(("&&", "|"))
-    if is_unconditional and last.text in ("echo", "date") and not re.search(r"\bset -\w*e|\bexit\b", start):
+    is_unconditional = not skeleton(script)[: last.start].rstrip().endswith(("&&", "|"))
+    if is_unconditional and last.text in ("echo", "date") and not re.search(r"\bset -\w*e|\bexit\b", script):
         yield "command", f"ends in `{last.text}`, which makes a crash look like success. Join the commands with `&&`."
 
 
-def _placeholders(job: Job) -> Iterator[tuple[str, str]]:
-    texts = {"command": code_of(job.command), "resume.args": job.resume.args if job.resume else ""}
-    texts["resume.glob"] = job.resume.glob if job.resume else ""
+def _placeholder_warnings(job: Job) -> Iterator[tuple[str, str]]:
+    """Placeholders that are misspelt, unused, or in a place where nothing fills them."""
+    texts = {"command": code_of(job.command)}
+    if job.resume:
+        texts |= {"resume.args": job.resume.args, "resume.glob": job.resume.glob}
     texts |= {f"env.{name}": value for name, value in job.env.items()}
     known = (*BUILT_IN, *job.vars)
     for key, text in texts.items():
@@ -117,7 +135,8 @@ def _placeholders(job: Job) -> Iterator[tuple[str, str]]:
                 yield key, f"holds {{{name}}}, but placeholders are filled only in command, env and resume.args."
 
 
-def _directives(job: Job, partition: Partition, document: Document) -> Iterator[tuple[str, str]]:
+def _directive_warnings(job: Job, partition: Partition, document: Document) -> Iterator[tuple[str, str]]:
+    """Directives that are misspelt, or have no effect."""
     for spelling, written in (document.data.get("sbatch") or {}).items():
         name = full_name(spelling)
         if name not in OPTIONS and name not in partition.sbatch and (meant := suggest(name, OPTIONS, 0.85)):
@@ -128,7 +147,8 @@ def _directives(job: Job, partition: Partition, document: Document) -> Iterator[
         yield "resources.memory", "is left out of the script, as this partition takes no request for memory."
 
 
-def _bare_numbers(document: Document) -> Iterator[tuple[tuple[str, ...], str]]:
+def _bare_number_warnings(document: Document) -> Iterator[tuple[tuple[str, ...], str]]:
+    """Numbers without a unit that were probably meant in another unit, such as `memory: 32`."""
     rules = (  # the key, a spelling that misleads, and how it is read
         ("resources.time", r"[0-9]+:[0-9]+", "minutes:seconds. For hours and minutes, add `:00`"),
         ("resources.memory", r"[1-9][0-9]{0,2}", "megabytes. For gigabytes, add G"),

@@ -12,7 +12,10 @@ from clusterrun.spec.sbatch.options import value_in_environment
 
 
 def with_defaults(job: Job, partition: Partition, name: str | None) -> Job:
-    """`job` is as its file gave it, so that what it left out can be told from what it set."""
+    """The job, with the partition's defaults for the resources that it leaves out.
+
+    `job` must be as its file gave it, or earlier defaults would pass for its own values.
+    """
     own = job.resources.model_dump(exclude_unset=True)
     defaults = partition.defaults.model_dump()
     if job.sbatch.get("mem-per-cpu") or job.sbatch.get("mem-per-gpu"):
@@ -21,16 +24,18 @@ def with_defaults(job: Job, partition: Partition, name: str | None) -> Job:
         del defaults["cpus_per_task"]
     resources = Resources.model_validate(defaults | own | {"partition": name})
     if job.launch == "self" and resources.cpus_per_task and "cpus_per_task" not in own:
-        # A default is meant for one rank, and here one task holds all of a node's.
+        # The default is for one rank, but under `launch: self` one task holds all the ranks of a node.
         resources = resources.model_copy(update={"cpus_per_task": resources.cpus_per_task * resources.ranks_per_node})
     return job.model_copy(update={"resources": resources})
 
 
 def breaches(job: Job, partition: Partition) -> Iterator[Mistake]:
-    asked, limits = job.resources, partition.limits
+    """Each limit of the partition that the job's resources break."""
+    asked = job.resources
+    limits = partition.limits
     where = _where(job)
 
-    def over(key: str, allowed: object, rule: str = "allows") -> Mistake:
+    def breach(key: str, allowed: object, rule: str = "allows") -> Mistake:
         return Mistake(("resources", key), f"but {where} {rule} {allowed}.\nPass resources.{key}={allowed}.")
 
     for key, least, most in (
@@ -38,15 +43,15 @@ def breaches(job: Job, partition: Partition) -> Iterator[Mistake]:
         ("gpus_per_node", limits.min_gpus_per_node, limits.gpus_per_node),
     ):
         if most is not None and getattr(asked, key) > most:
-            yield over(key, most)
+            yield breach(key, most)
         if least is not None and getattr(asked, key) < least:
-            yield over(key, least, "needs at least")
+            yield breach(key, least, "needs at least")
     if asked.time and limits.time and parse_time(asked.time) > parse_time(limits.time):
-        yield over("time", limits.time)
+        yield breach("time", limits.time)
     if asked.memory and limits.memory and 0 < parse_memory(limits.memory) < parse_memory(asked.memory):
-        yield over("memory", format_memory(parse_memory(limits.memory)))
+        yield breach("memory", format_memory(parse_memory(limits.memory)))
     if limits.cpus_per_node and job.tasks_per_node > limits.cpus_per_node:
-        yield over("tasks_per_node", limits.cpus_per_node)
+        yield breach("tasks_per_node", limits.cpus_per_node)
     elif limits.cpus_per_node and (cpus := job.tasks_per_node * (asked.cpus_per_task or 1)) > limits.cpus_per_node:
         yield Mistake(
             "resources.cpus_per_task",
@@ -58,11 +63,14 @@ def breaches(job: Job, partition: Partition) -> Iterator[Mistake]:
 
 
 def missing_requirements(job: Job, partition: Partition) -> Iterator[Mistake]:
+    """Each entry of the partition's `require` that neither the job nor an SBATCH_ variable gives."""
     for name in partition.require:
         if name in Resources.model_fields:
-            section, given = "resources", getattr(job.resources, name)
+            section = "resources"
+            given = getattr(job.resources, name)
         else:
-            section, given = "sbatch", (partition.sbatch | job.sbatch).get(name)
+            section = "sbatch"
+            given = (partition.sbatch | job.sbatch).get(name)
         if not (given or value_in_environment(name, os.environ)):
             remedy = f"Add `{section}: {{{name}: ...}}`, or pass {section}.{name}=VALUE."
             yield Mistake((section, name), f"but {_where(job)} requires it.\n{remedy}")

@@ -3,11 +3,14 @@
 from clusterrun.errors import Mistake
 from clusterrun.probe.durations import format_duration
 from clusterrun.spec.cluster import Policy
-from clusterrun.spec.job import Job, Watchdog
+from clusterrun.spec.job import Job, WatchdogSection
 
 
 def apply_policy(job: Job, policy: Policy) -> tuple[Job, list[Mistake]]:
-    """The capped job, and a remark on each value that its file had set higher."""
+    """The job with its values capped by the policy, and a remark on each that its file had set higher.
+
+    Raises Mistake for a `recovery.via` that the policy forbids.
+    """
     via = job.recovery.via
     if via in ("requeue", "resubmit") and via not in policy.routes:
         allowed = ", ".join(policy.routes) or "no recovery"
@@ -17,13 +20,13 @@ def apply_policy(job: Job, policy: Policy) -> tuple[Job, list[Mistake]]:
         raise Mistake("recovery.via", f"which never stops a program, but {rule}.\nPass recovery.via=auto.")
 
     remarks = []
-    caps = {
+    caps_by_section = {
         "recovery": {"max_attempts": policy.max_attempts, "max_retries": policy.max_retries},
-        "watchdog": dict.fromkeys(Watchdog.model_fields, policy.max_idle),
+        "watchdog": dict.fromkeys(WatchdogSection.model_fields, policy.max_idle),
     }
-    for name, limits in caps.items():
+    for name, caps in caps_by_section.items():
         section = getattr(job, name)
-        lowered = {key: cap for key, cap in limits.items() if cap is not None and (getattr(section, key) or 0) > cap}
+        lowered = {key: cap for key, cap in caps.items() if cap is not None and (getattr(section, key) or 0) > cap}
         for key, cap in lowered.items():
             if key in section.model_fields_set:
                 shown = format_duration(cap) if name == "watchdog" else cap

@@ -12,18 +12,24 @@ from clusterrun.spec.reading.text_files import read_text
 from clusterrun.spec.reading.yaml_text import LITERAL_SECTIONS, NULLS, Key, parse_yaml
 from clusterrun.spec.sbatch.options import full_name
 
-_FLAT_SECTIONS = (*LITERAL_SECTIONS, "sbatch")  # their keys may hold dots, and their values brackets
+# Nothing nests in these sections. In an override, a further dot belongs to the key, and brackets to the value.
+_FLAT_SECTIONS = (*LITERAL_SECTIONS, "sbatch")
 _LONGEST_QUOTE = 100
+# YAML's `[a, b]`, `{a: b}` and `{}`, but neither bash's `[ -f x ]` nor a `{placeholder}`.
+_LIST_OR_MAPPING = re.compile(r"\[(?!\[? ).*\]|\{\s*[\w\"'-]+:\s.*\}|\{\}", re.DOTALL)
 
 
 @dataclass(frozen=True)
 class Document:
+    """What a file says, before any value has a type. It knows each key's line, and so words the messages."""
+
     path: Path
     data: dict[str, Any]
     lines: dict[Key, int] = field(default_factory=dict)
     overridden: tuple[Key, ...] = ()
 
     def get(self, key: Key) -> Any:
+        """The value at `key`, or None. In a list, a part of the key is an index."""
         value: Any = self.data
         for part in key:
             if isinstance(value, dict):
@@ -35,16 +41,23 @@ class Document:
         return value
 
     def origin(self, key: Key) -> str:
-        """The file, and the key's line or the fact that an override set it."""
-        if any(key[: len(other)] == other[: len(key)] for other in self.overridden) and self.get(key) is not None:
+        """Where a key was set, to begin a message: the file with the key's line, or with "(command line)"."""
+        # An override counts if it set this key, a section around it, or a key inside it.
+        is_overridden = any(key[: len(other)] == other[: len(key)] for other in self.overridden)
+        if is_overridden and self.get(key) is not None:
             return f"{self.path} (command line)"
-        return f"{self.path}:{line}" if (line := self.line(key)) else str(self.path)
+        line = self.line(key)
+        return f"{self.path}:{line}" if line else str(self.path)
 
     def line(self, key: Key) -> int | None:
-        """The key's, or else that of the section that it would be in."""
-        return next((self.lines[key[:size]] for size in range(len(key), 0, -1) if key[:size] in self.lines), None)
+        """The line of a key. For one that the file lacks, the line of the nearest section around it."""
+        for length in range(len(key), 0, -1):
+            if key[:length] in self.lines:
+                return self.lines[key[:length]]
+        return None
 
     def describe(self, key: Key, problem: str, fallback: object = None) -> str:
+        """The message "FILE:LINE: KEY is VALUE, PROBLEM". `fallback` is the default of a key that is not set."""
         value = self.get(key)
         if "notify" in key:
             stated = "has a value (not shown, as it may be secret)"
@@ -59,6 +72,7 @@ class Document:
 
 
 def read_document(path: Path, *, example: str) -> Document:
+    """Reads a YAML file of keys. `example` is a valid line, for the message about a file that has none."""
     text = read_text(path)
     if re.match(r"#!.*sh\b", text) and re.search(r"^#SBATCH", text, re.MULTILINE):
         raise BadInput(f"{path}: is an sbatch script, not YAML.\nConvert it with `clusterrun import {path}`.")
@@ -70,6 +84,7 @@ def read_document(path: Path, *, example: str) -> Document:
 
 
 def apply_overrides(document: Document, overrides: Sequence[str]) -> Document:
+    """A copy of the document, with each `key.path=value` set in it."""
     data = copy.deepcopy(document.data)
     keys = []
     for override in overrides:
@@ -85,8 +100,9 @@ def apply_overrides(document: Document, overrides: Sequence[str]) -> Document:
                     f"{document.path} (command line): {'.'.join(key)} can't be set, as {whole} has no keys.\n"
                     f"Set all of it: {whole}=VALUE."
                 )
-        for spelling in [name for name in section if key[0] == "sbatch" and _same_directive(name, key[-1])]:
-            del section[spelling]
+        if key[0] == "sbatch":  # the file may have the same directive under another spelling
+            for spelling in [name for name in section if _same_directive(name, key[-1])]:
+                del section[spelling]
         section[key[-1]] = value
         keys.append(key)
     return Document(document.path, data, document.lines, (*document.overridden, *keys))
@@ -105,11 +121,13 @@ def _parse_override(override: str) -> tuple[Key, Any]:
     name, text = match.groups()
     section, _, rest = name.partition(".")
     if rest and section in _FLAT_SECTIONS:
-        return (section, rest), None if text in NULLS and section not in LITERAL_SECTIONS else text
+        is_null = text in NULLS and section not in LITERAL_SECTIONS
+        return (section, rest), (None if is_null else text)
     key = tuple(name.split("."))
-    if re.fullmatch(r"\[(?!\[? ).*\]|\{\s*[\w\"'-]+:\s.*\}|\{\}", text, re.DOTALL):  # but not bash's `[ -f x ]`
-        return key, parse_yaml(f"{key[-1]}: {text}", f"the override of {name}")[0][key[-1]]
-    return key, None if text in NULLS else text
+    if _LIST_OR_MAPPING.fullmatch(text):
+        parsed, _ = parse_yaml(f"{key[-1]}: {text}", f"the override of {name}")
+        return key, parsed[key[-1]]
+    return key, (None if text in NULLS else text)
 
 
 def _quote(value: object) -> str:

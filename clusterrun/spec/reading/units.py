@@ -16,9 +16,12 @@ def parse_time(text: str) -> float:
     if text.lower() in ("unlimited", "infinite"):
         return math.inf
     if match := re.fullmatch(r"(?:([0-9]{1,9})-)?([0-9]{1,9}(?::[0-9]{1,9}){0,2})", text):
-        parts = [int(part) for part in match[2].split(":")]
-        scales = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
-        seconds: float = int(match[1] or 0) * 86400 + sum(n * scale for n, scale in zip(parts, scales, strict=False))
+        days, clock = match.groups()
+        parts = [int(part) for part in clock.split(":")]
+        # After days, and of three parts, the first is hours. Otherwise it is minutes.
+        scales = (3600, 60, 1) if days or len(parts) == 3 else (60, 1)
+        seconds: float = int(days or 0) * 86400
+        seconds += sum(part * scale for part, scale in zip(parts, scales, strict=False))
         if seconds == 0:
             return math.inf
     elif text[-1:].isalpha():
@@ -36,7 +39,8 @@ def format_time(seconds: float) -> str:
     minutes, second = divmod(math.ceil(seconds), 60)
     hours, minute = divmod(minutes, 60)
     days, hour = divmod(hours, 24)
-    return f"{f'{days}-' if days else ''}{hour:02}:{minute:02}:{second:02}"
+    clock = f"{hour:02}:{minute:02}:{second:02}"
+    return f"{days}-{clock}" if days else clock
 
 
 def parse_memory(text: str) -> int:
@@ -44,7 +48,10 @@ def parse_memory(text: str) -> int:
     match = re.fullmatch(r"([0-9]{1,12}(?:\.[0-9]+)?)\s*([KMGT])(?:I?B|I)?|([0-9]{1,12})", text.strip().upper())
     if not match:
         raise ValueError(text)
-    return int(match[3]) if match[3] else math.ceil(float(match[1]) * _MEBIBYTES[match[2]])
+    amount, unit, bare_number = match.groups()
+    if bare_number:
+        return int(bare_number)
+    return math.ceil(float(amount) * _MEBIBYTES[unit])
 
 
 def format_memory(mebibytes: int) -> str:

@@ -17,7 +17,7 @@ from clusterrun.spec.sbatch.options import OPTIONS
 M = TypeVar("M", bound=BaseModel)
 
 _MOST_PROBLEMS = 5
-_OTHER_WORDS = {  # what SLURM and other tools call our keys
+_SYNONYMS = {  # what SLURM and other tools call our keys
     "mem": "memory",
     "gpus": "gpus_per_node",
     "gpu": "gpus_per_node",
@@ -40,12 +40,15 @@ _OTHER_WORDS = {  # what SLURM and other tools call our keys
 
 
 def validate(model: type[M], document: Document, data: dict[str, Any] | None = None) -> M:
-    """`data` is the document's, with what the caller has filled in."""
+    """The document as an instance of `model`. Raises BadInput with its first few problems, in the file's order.
+
+    A caller that has filled in some values passes the result as `data`.
+    """
     try:
         return model.model_validate(document.data if data is None else data)
     except ValidationError as failure:
         errors = failure.errors()
-    # A misspelt key is also a missing one.
+    # A misspelt key is reported as unknown. That the right one is missing from its section would add nothing.
     misspelt = {error["loc"][:-1] for error in errors if error["type"] == "extra_forbidden"}
     errors = [error for error in errors if error["type"] != "missing" or error["loc"][:-1] not in misspelt]
     errors.sort(key=lambda error: document.line(_as_written(document, error["loc"])) or 0)
@@ -65,12 +68,14 @@ def keys_of(model: type[BaseModel]) -> Iterator[Key]:
 
 
 def _model_in(annotation: Any) -> type[BaseModel] | None:
+    """The model that a field holds, also inside a list, a mapping or an optional type."""
     if typing.get_origin(annotation) is None and isinstance(annotation, type) and issubclass(annotation, BaseModel):
         return annotation
     return next(filter(None, map(_model_in, typing.get_args(annotation))), None)
 
 
 def _describe(model: type[BaseModel], document: Document, error: ErrorDetails) -> str:
+    """One of pydantic's errors in our words: the file, the key, the value and the remedy."""
     key = _as_written(document, error["loc"])
     cause = error.get("ctx", {}).get("error")
     if isinstance(cause, Mistake):
@@ -88,7 +93,7 @@ def _describe(model: type[BaseModel], document: Document, error: ErrorDetails) -
 
 
 def _as_written(document: Document, location: tuple[int | str, ...]) -> Key:
-    """The location, without the index of a single value that stood for a list."""
+    """pydantic's location as a key of the file. Where one value stood for a list, its index is left out."""
     key: Key = ()
     for part in location:
         if isinstance(part, str) or isinstance(document.get(key), list):
@@ -97,6 +102,8 @@ def _as_written(document: Document, location: tuple[int | str, ...]) -> Key:
 
 
 def _keys_under(model: type[BaseModel], section: Key) -> list[str]:
+    """The keys that a section may hold."""
+
     def matches(pattern: Key, key: Key) -> bool:
         return len(pattern) == len(key) and all(want in ("*", part) for want, part in zip(pattern, key, strict=True))
 
@@ -105,11 +112,13 @@ def _keys_under(model: type[BaseModel], section: Key) -> list[str]:
 
 
 def _unknown_key(model: type[BaseModel], document: Document, key: Key) -> str:
+    """The message for a key that the model lacks, with a guess at what was meant."""
     name, siblings = key[-1], _keys_under(model, key[:-1])
+    # Under `notify`, what YAML took for a key may be part of a secret URL, so only a plain word is quoted.
     if key[0] == "notify" and not re.fullmatch(r"[a-z_]{1,12}", name):
         return f"{document.origin(key)}: notify has an unknown key.\nChoose from: {', '.join(siblings)}."
     meant = name.lower().replace("-", "_")
-    meant = _OTHER_WORDS.get(meant, meant)
+    meant = _SYNONYMS.get(meant, meant)
     elsewhere = [other for other in keys_of(model) if other[-1] == meant]
     if "\xa0" in name:
         remedy = "Replace the line's non-breaking spaces with plain ones."

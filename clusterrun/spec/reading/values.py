@@ -1,6 +1,8 @@
-"""The types that turn a file's text into values. Each also accepts its own result, so that a stored plan reads back.
+"""The types of the job file's and the cluster file's keys, listed at the end of this module.
 
-An error's text goes on from "KEY is VALUE, ". Each type's JSON Schema describes what people write, not the result.
+Each type converts the text that a file holds into a value. It also accepts its own result, so that a stored plan reads
+back. It refuses a value with a ValueError whose text goes on from "KEY is VALUE, ", and ends with the remedy. Its JSON
+Schema describes what people write, not the result.
 """
 
 import difflib
@@ -38,6 +40,7 @@ class Section(BaseModel):
 
 
 def suggest(word: str, known: Iterable[str], likeness: float = 0.7) -> str | None:
+    """The known word that is most like `word`, if any is close."""
     by_lower_case = {name.lower(): name for name in known}
     close = difflib.get_close_matches(word.lower()[:100], by_lower_case, n=1, cutoff=likeness)
     return by_lower_case[close[0]] if close else None
@@ -51,6 +54,7 @@ def choices(word: str, known: Iterable[str]) -> str:
 
 
 def to_text(value: Any) -> str:
+    """Any one value as text. A list, a mapping and unprintable characters are refused."""
     if isinstance(value, dict):
         raise ValueError("which YAML reads as a mapping.\nPut quotes around text that holds `: ` or starts with `{`.")
     if isinstance(value, list | tuple):
@@ -64,6 +68,7 @@ def to_text(value: Any) -> str:
 
 
 def to_line(value: Any) -> str:
+    """Text of one line that is not empty, without the spaces around it."""
     text = to_text(value).strip()
     if "\n" in text:
         raise ValueError("which has several lines.\nWrite it on one.")
@@ -80,9 +85,12 @@ def _to_word(value: Any) -> str:
 
 
 def whole_number(minimum: int) -> Callable[[Any], int]:
+    """A converter for whole numbers from `minimum` up."""
+
     def convert(value: Any) -> int:
         text = to_line(value)
-        if not re.fullmatch(r"[+-]?[0-9]{1,20}(_[0-9]{3})*(\.0{1,2})?", text):  # 1.000 may be a thousand
+        # 4.0 and 16_000 are taken. 1.000 is not, as it may mean a thousand.
+        if not re.fullmatch(r"[+-]?[0-9]{1,20}(_[0-9]{3})*(\.0{1,2})?", text):
             raise ValueError("which is not a whole number.\nWrite one in plain digits, like 4 or 16000.")
         number = int(text.partition(".")[0])
         if not minimum <= number <= _LARGEST:
@@ -100,6 +108,7 @@ def _to_flag(value: Any) -> bool:
 
 
 def to_seconds(value: Any) -> float:
+    """A duration above zero, written like `90s`, `1h30m` or `2:00:00`. A bare number is seconds."""
     text = to_line(value)
     try:
         if isinstance(value, float):
@@ -132,16 +141,19 @@ def _to_memory(value: Any) -> str:
 
 
 def to_list(value: Any) -> list[Any]:
+    """A list as it is, and any other value as a list of one."""
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def _to_names(value: Any) -> list[Any]:
+    """A list, or text with commas between its items."""
     return re.split(r"\s*,\s*", value.strip()) if isinstance(value, str) else to_list(value)
 
 
 def _to_variables(value: Any) -> dict[str, Any]:
+    """A mapping of variables, or a list of `NAME=value` as Docker Compose has it."""
     if isinstance(value, list) and all(isinstance(item, str) and "=" in item for item in value):
-        pairs = [item.split("=", 1) for item in value]  # as Docker Compose has it
+        pairs = [item.split("=", 1) for item in value]
         if len(dict(pairs)) < len(pairs):
             raise ValueError("which repeats a name.\nKeep one of the two.")
         value = dict(pairs)
@@ -169,6 +181,7 @@ class _AnySpelling:
 
 
 def one_or_many(item: dict[str, Any]) -> WithJsonSchema:
+    """The JSON Schema of a key that takes a list of `item`, or one of them alone."""
     return WithJsonSchema({"anyOf": [item, {"type": "array", "items": item}]})
 
 

@@ -14,9 +14,12 @@ class _Dumper(yaml.SafeDumper):
         return True
 
 
-_Dumper.add_representer(
-    str, lambda dumper, text: dumper.represent_scalar("tag:yaml.org,2002:str", text, "|" if "\n" in text else None)
-)
+def _represent_text(dumper: yaml.SafeDumper, text: str) -> yaml.ScalarNode:
+    """Text of several lines is written as a `|` block."""
+    return dumper.represent_scalar("tag:yaml.org,2002:str", text, "|" if "\n" in text else None)
+
+
+_Dumper.add_representer(str, _represent_text)
 
 
 def to_yaml(data: dict[str, Any]) -> str:
@@ -24,5 +27,10 @@ def to_yaml(data: dict[str, Any]) -> str:
 
 
 def comment(text: str) -> str:
-    lines = ("".join(char if char.isprintable() else " " for char in line) for line in text.split("\n"))
-    return "".join(re.sub(r"^(# )#+ ?", r"\1", f"# {line}").rstrip() + "\n" for line in lines)
+    """The text as lines of comment. A line that starts with `#` already gets no second one."""
+    lines = []
+    for line in text.split("\n"):
+        printable = "".join(char if char.isprintable() else " " for char in line)
+        content = re.sub(r"^#+ ?", "", printable)
+        lines.append(f"# {content}".rstrip() + "\n")
+    return "".join(lines)

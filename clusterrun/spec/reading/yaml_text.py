@@ -1,4 +1,4 @@
-"""YAML whose scalars stay text, so that the schema types them: YAML 1.1 makes 260100 of `72:15:00`.
+"""Parses YAML, and leaves every value as text for the schema to type. YAML 1.1 would make 260100 of `72:15:00`.
 
 No message here quotes the file's lines, since one of them may hold a notifier's secret.
 """
@@ -11,7 +11,8 @@ import yaml
 from clusterrun.errors import BadInput
 
 MAX_DEPTH = 20
-MAX_VALUES = 5000  # this and the next count aliases as expanded
+# These two limits count what an alias stands for, each time that it is used.
+MAX_VALUES = 5000
 MAX_CHARACTERS = 1024 * 1024
 
 Key = tuple[str, ...]
@@ -27,8 +28,8 @@ _QUOTE_IT = (
 
 
 def parse_yaml(text: str, origin: str) -> tuple[Any, dict[Key, int]]:
-    """Dicts, lists, strings and None; and the line of each key."""
-    reader = _Reader(text, origin)
+    """The data, made of dicts, lists, strings and None, and the line of each key. `origin` begins any message."""
+    converter = _NodeConverter(text, origin)
     try:
         documents = [node for node in yaml.compose_all(text, _Loader) if node.value != ""]
     except yaml.MarkedYAMLError as error:
@@ -39,8 +40,9 @@ def parse_yaml(text: str, origin: str) -> tuple[Any, dict[Key, int]]:
     except (ValueError, OverflowError):
         raise BadInput(f"{origin}: a `\\U` escape names no character.\nUse single quotes around that value.") from None
     if len(documents) > 1:
-        raise reader.refuse(documents[1], "a second YAML document starts here.\nRemove the `---` line above it.")
-    return (reader.convert(documents[0], ()) if documents else None), reader.lines
+        raise converter.refuse(documents[1], "a second YAML document starts here.\nRemove the `---` line above it.")
+    data = converter.convert(documents[0], ()) if documents else None
+    return data, converter.lines
 
 
 class _Loader(yaml.BaseLoader):
@@ -50,12 +52,13 @@ class _Loader(yaml.BaseLoader):
     values = 0
 
     def scan_to_next_token(self) -> None:
-        """YAML allows a tab wherever it is not indentation, and PyYAML doesn't."""
+        """Also skips tabs between tokens, which YAML allows and PyYAML doesn't."""
         super().scan_to_next_token()
         while self._skip_tab():
             super().scan_to_next_token()
 
     def _skip_tab(self) -> bool:
+        """Moves past a tab, unless it indents a line. Returns whether it moved."""
         if self.peek() != "\t":
             return False
         begins_line = not self.buffer[self.pointer - self.column : self.pointer].strip()
@@ -82,19 +85,21 @@ class _OverLimit(yaml.MarkedYAMLError):
 
 
 def _syntax_error(error: yaml.MarkedYAMLError, text: str, origin: str) -> BadInput:
+    """PyYAML's complaint, with the line and the likeliest remedy."""
     mark = error.problem_mark or error.context_mark
     number = mark.line + 1 if mark else 1
     if isinstance(error, _OverLimit):
         return BadInput(f"{origin}:{number}: the file {error.problem}.\nIs it the right file?")
-    # The parser may notice only at the next line that is neither blank nor a comment.
-    lines = [(n, line) for n, line in enumerate(text.split("\n")[:number], 1) if line.partition("#")[0].strip(" \r")]
-    unbreakable = [n for n, line in lines[-2:] if "\xa0" in line]
+    # A non-breaking space may be on this line or the one before, not counting blank lines and comments.
+    so_far = enumerate(text.split("\n")[:number], 1)
+    with_content = [(n, line) for n, line in so_far if line.partition("#")[0].strip(" \r")]
+    with_hard_spaces = [n for n, line in with_content[-2:] if "\xa0" in line]
     if re.search(r"^#SBATCH", text, re.MULTILINE):
         remedy = f"It looks like an sbatch script: convert it with `clusterrun import {origin}`."
     elif "'\\t'" in str(error.problem):
         remedy = "Replace the tab with spaces."
-    elif unbreakable:
-        remedy = f"Replace the non-breaking spaces on line {unbreakable[0]} with plain ones."
+    elif with_hard_spaces:
+        remedy = f"Replace the non-breaking spaces on line {with_hard_spaces[0]} with plain ones."
     elif re.search(r"^```", text, re.MULTILINE):
         remedy = "Remove the ``` lines, which are Markdown."
     elif "alias" in f"{error.problem}{error.context}":
@@ -109,10 +114,15 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, origin: str) -> BadInp
 
 
 def _shown(key: Key) -> str:
-    return "a key of notify" if key[:1] == ("notify",) and len(key) > 1 else ".".join(key) or "the file"
+    """A key's name for a message. One under `notify` is withheld, as it may be part of a secret."""
+    if len(key) > 1 and key[0] == "notify":
+        return "a key of notify"
+    return ".".join(key) or "the file"
 
 
-class _Reader:
+class _NodeConverter:
+    """Turns PyYAML's nodes into plain data, and records the line of each key on the way."""
+
     def __init__(self, text: str, origin: str) -> None:
         self.lines: dict[Key, int] = {}
         self._text = text
@@ -157,7 +167,8 @@ class _Reader:
         for name_node, value_node in node.value:
             if not isinstance(name_node, yaml.ScalarNode):
                 raise self.refuse(name_node, f"a key must be a plain name.\n{_QUOTE_IT}")
-            name, inner = name_node.value, (*key, name_node.value)
+            name = name_node.value
+            inner = (*key, name)
             if name == "<<":
                 inherited = self._merged(value_node, key, depth) | inherited
                 continue
@@ -173,7 +184,8 @@ class _Reader:
             self.lines[inner] = name_node.start_mark.line + 1
             own[name] = self.convert(value_node, inner, depth + 1)
             is_plain = isinstance(value_node, yaml.ScalarNode) and value_node.style is None
-            if is_plain and own[name] in NULLS and not (key and key[-1] in LITERAL_SECTIONS):
+            is_in_literal_section = bool(key) and key[-1] in LITERAL_SECTIONS
+            if is_plain and own[name] in NULLS and not is_in_literal_section:
                 own[name] = None
         return inherited | own
 
@@ -183,6 +195,7 @@ class _Reader:
         return value.value == "" and value.start_mark.index >= name.end_mark.index and ":" not in follows
 
     def _merged(self, node: yaml.Node, key: Key, depth: int) -> dict[str, Any]:
+        """What a `<<` key brings in. Of several mappings, the first wins."""
         merged: dict[str, Any] = {}
         for source in node.value if isinstance(node, yaml.SequenceNode) else [node]:
             value = self.convert(source, key, depth + 1)

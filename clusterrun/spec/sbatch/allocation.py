@@ -10,11 +10,13 @@ from clusterrun.spec.sbatch.directives import MEMORY_DIRECTIVES, Directive
 
 
 def directives_for(plan: Plan, *, run_id: str, run_dir: Path) -> dict[str, str | bool]:
-    """Ours, then the site's over them, then the job's."""
-    job, site, resources = plan.job, plan.site, plan.job.resources
-    gpus = _gpus(job, site)
-    memory = _memory(job, site)
-    ours: dict[str, Directive] = {
+    """The script's directives: those that follow from the plan, overridden by the site's, and then by the job's."""
+    job = plan.job
+    site = plan.site
+    resources = job.resources
+    gpus = _gpu_directives(job, site)
+    memory = _memory_directives(job, site)
+    derived: dict[str, Directive] = {
         "job-name": run_id,
         "partition": site.slurm_partition,
         "nodes": str(resources.nodes),
@@ -28,32 +30,45 @@ def directives_for(plan: Plan, *, run_id: str, run_dir: Path) -> dict[str, str |
         "open-mode": "append",
         "requeue": job.recovery.via != "none",
     }
+    written = _site_directives(job, site, memory) | job.sbatch
+    merged = derived | written
 
-    # SLURM refuses two ways of asking for one thing, so the site's way yields to the job's.
-    of_site = dict(site.sbatch)
-    asks_for_memory = any(value and of_site.get(name, value) for name, value in memory.items())
-    if asks_for_memory or any(job.sbatch.get(name) for name in MEMORY_DIRECTIVES):
-        of_site = {name: value for name, value in of_site.items() if name not in MEMORY_DIRECTIVES or value is None}
-    if resources.cpus_per_task:
-        of_site.pop("cpus-per-gpu", None)
-    if not resources.gpus_per_node:
-        of_site = {name: value for name, value in of_site.items() if name not in ("cpus-per-gpu", "mem-per-gpu")}
-
-    added = of_site | job.sbatch
-    merged = ours | added
+    # A written `gres` or `constraint` joins the request for GPUs, and doesn't replace it.
     for name, separator in (("gres", ","), ("constraint", "&")):
-        if gpus.get(name) and isinstance(extra := added.get(name), str) and extra != gpus[name]:
-            merged[name] = f"{gpus[name]}{separator}{f'({extra})' if '|' in extra and '[' not in extra else extra}"
+        extra = written.get(name)
+        if gpus.get(name) and isinstance(extra, str) and extra != gpus[name]:
+            if "|" in extra and "[" not in extra:
+                extra = f"({extra})"
+            merged[name] = f"{gpus[name]}{separator}{extra}"
     if "requeue" not in site.routes:
         merged["requeue"] = False
     return {name: value for name, value in merged.items() if value is not None}
 
 
-def _gpus(job: Job, site: Site) -> dict[str, Directive]:
-    count, kind = job.resources.gpus_per_node, job.resources.gpu_type
+def _site_directives(job: Job, site: Site, memory: dict[str, Directive]) -> dict[str, Directive]:
+    """The site's directives, less those that clash with the job: SLURM refuses two ways of asking for one thing."""
+    directives = dict(site.sbatch)
+    # `resources.memory` asks for nothing where the site has removed its directive, as with `mem: null`.
+    asks_for_memory = any(value and directives.get(name, value) for name, value in memory.items())
+    if asks_for_memory or any(job.sbatch.get(name) for name in MEMORY_DIRECTIVES):
+        for name in MEMORY_DIRECTIVES:
+            if directives.get(name) is not None:
+                del directives[name]
+    if job.resources.cpus_per_task or not job.resources.gpus_per_node:
+        directives.pop("cpus-per-gpu", None)
+    if not job.resources.gpus_per_node:
+        directives.pop("mem-per-gpu", None)
+    return directives
+
+
+def _gpu_directives(job: Job, site: Site) -> dict[str, Directive]:
+    """The job's GPUs, asked for in the site's way."""
+    count = job.resources.gpus_per_node
     if not count:
         return {}
-    kind = kind and site.gpu_types.get(kind, kind)
+    kind = job.resources.gpu_type
+    if kind in site.gpu_types:
+        kind = site.gpu_types[kind]  # SLURM's name for it
     amount = f"{kind}:{count}" if kind and site.gpu_type_request == "name" else str(count)
     return {
         "gres": f"gpu:{amount}" if site.gpu_request == "gres" else None,
@@ -62,7 +77,8 @@ def _gpus(job: Job, site: Site) -> dict[str, Directive]:
     }
 
 
-def _memory(job: Job, site: Site) -> dict[str, Directive]:
+def _memory_directives(job: Job, site: Site) -> dict[str, Directive]:
+    """`resources.memory`, asked for in the site's way: for each node, each CPU or each GPU."""
     resources = job.resources
     if resources.memory is None or site.memory_request == "none":
         return {}
@@ -72,6 +88,6 @@ def _memory(job: Job, site: Site) -> dict[str, Directive]:
     if cpus_per_gpu.isdecimal() and resources.gpus_per_node and not resources.cpus_per_task:
         cpus = resources.gpus_per_node * int(cpus_per_gpu)
     shares = {"mem": 1, "mem-per-cpu": cpus, "mem-per-gpu": resources.gpus_per_node}[site.memory_request]
-    if not total or not shares:
+    if not total or not shares:  # all of a node's memory, or no GPU to share it among
         return {"mem": resources.memory}
     return {site.memory_request: format_memory(math.ceil(total / shares))}

@@ -20,6 +20,7 @@ Directive = str | bool | None  # True is a bare flag; None removes the directive
 
 _LOGS = "logs go to the run directory, where `clusterrun logs` reads them"
 _NO_JOB = "sbatch would not answer with a job id at once"
+# Directives that no file may give, each with the reason.
 RESERVED = {
     "chdir": "a run's jobs are known by their directory; set `workdir` for the program",
     "output": _LOGS,
@@ -33,6 +34,7 @@ RESERVED = {
     "uid": "a run belongs to the user who submits it",
     **dict.fromkeys(("wait", "test-only", "parsable", "quiet", "help", "usage", "version"), _NO_JOB),
 }
+# Directives that follow from `resources`, each with the key to set instead.
 FROM_RESOURCES = {
     "partition": "partition",
     "nodes": "nodes",
@@ -52,7 +54,10 @@ _NEVER_REMOVED = ("nodes", "ntasks-per-node")
 
 
 def directive_line(name: str, value: str | bool) -> str:
-    """sbatch splits the line itself: it knows quotes, backslashes and `#`, and expands nothing."""
+    """One `#SBATCH` line, with its value quoted where needed.
+
+    The quoting is sbatch's, not bash's: it knows quotes, backslashes and `#`, and expands nothing.
+    """
     if isinstance(value, bool):
         return f"#SBATCH --{name}" if value else f"#SBATCH --no-{name}"
     if not re.fullmatch(r"[A-Za-z0-9_%+,./:=@-]+", value):
@@ -78,6 +83,7 @@ def _to_directives(section: Any) -> dict[str, Directive]:
 
 
 def to_directive(spelling: str, written: Any) -> tuple[str, Directive]:
+    """An entry of `sbatch:` as its full name and its value. Raises ValueError if a job may not give it."""
     if not re.fullmatch(r"-{0,2}[A-Za-z][A-Za-z0-9_-]*", spelling):
         raise ValueError("but that is not the name of an sbatch option.\nWrite entries like `account: speech`.")
     name = full_name(spelling)
@@ -91,11 +97,14 @@ def to_directive(spelling: str, written: Any) -> tuple[str, Directive]:
     if name == "clusters" and names_several_clusters(str(value)):
         raise ValueError("but a run stays on one cluster.\nName one.")
     if name == "no-requeue":
-        return "requeue", value if value is None else not value
-    return name, None if value is False and name != "requeue" else value
+        return "requeue", (None if value is None else not value)
+    if value is False and name != "requeue":  # only `requeue` has a --no- form; any other flag is left out
+        return name, None
+    return name, value
 
 
 def _to_value(name: str, written: Any) -> Directive:
+    """A directive's value: a boolean where the option stands alone, else text. A list is joined by commas."""
     if written is None or (isinstance(written, bool) and name not in NEEDS_VALUE):
         return written
     if written == "" and name in STANDS_ALONE:

@@ -22,7 +22,7 @@ class Option:
 
 @dataclass
 class Notes:
-    """What could not be carried over, or changed on the way, by the script's line."""
+    """What an import left out or changed, each with its line in the script. Line 0 is for the script as a whole."""
 
     entries: list[tuple[int, str]] = field(default_factory=list)
 
@@ -30,11 +30,13 @@ class Notes:
         self.entries.append((line, text))
 
     def in_order(self) -> tuple[str, ...]:
+        """Each note once, by line. Those of no line come last."""
         entries = sorted(dict.fromkeys(self.entries), key=lambda entry: entry[0] or float("inf"))
         return tuple(f"line {line}: {text}" if line else text for line, text in entries)
 
 
 def read_header(script: str, notes: Notes) -> dict[str, Option]:
+    """The options that sbatch would obey, by full name. Each line that it would pass over gets a note."""
     options: dict[str, Option] = {}
     ignored_because = None
     for number, line in enumerate(script.split("\n"), start=1):
@@ -45,7 +47,12 @@ def read_header(script: str, notes: Notes) -> dict[str, Option]:
         if re.match(r"#SBATCH\s+(hetjob|packjob)\b", line):
             ignored_because = "a run is not a heterogeneous job"
         if ignored_because or not line.startswith("#SBATCH"):
-            reason = ignored_because or ("it is not SLURM's" if re.match("#(PBS|BSUB)", line) else "it is disabled")
+            if ignored_because:
+                reason = ignored_because
+            elif re.match("#(PBS|BSUB)", line):
+                reason = "it is not SLURM's"
+            else:
+                reason = "it is disabled"
             notes.add(number, f"`{line.strip()}` is left out: {reason}.")
             continue
         try:
@@ -61,21 +68,26 @@ def read_header(script: str, notes: Notes) -> dict[str, Option]:
 
 
 def _options(words: Sequence[str], line: int, notes: Notes) -> Iterator[Option]:
+    """The options in one line's words: `--name=value`, `--name value`, `-Nvalue`, `-N value` and flags."""
     rest = list(words)
     while rest:
         word = rest.pop(0)
         if word.startswith("--") and len(word) > 2:
-            spelling, equals, value = word.partition("=")
-            name, attached = full_name(spelling), value if equals else None
+            spelling, equals, after_equals = word.partition("=")
+            name = full_name(spelling)
+            value = after_equals if equals else None
         elif word.startswith("-") and word[1:2] in SHORT:
-            name, attached = SHORT[word[1]], word[2:].removeprefix("=") or None
-            if name in FLAGS and attached:  # several in one word, as in -Hv
-                rest.insert(0, f"-{attached}")
-                attached = None
+            name = SHORT[word[1]]
+            value = word[2:].removeprefix("=") or None
+            if name in FLAGS and value:  # several in one word, as in -Hv
+                rest.insert(0, f"-{value}")
+                value = None
         else:
             notes.add(line, f"`{shlex.join([word, *rest])}` is left out: it is not an option of sbatch.")
             return
-        takes_value = name in NEEDS_VALUE if name in OPTIONS else not "".join(rest).startswith("-")
-        if attached is None and takes_value and rest:
-            attached = rest.pop(0)
-        yield Option(name, attached, line)
+        # An unknown option, which may be a plugin's, takes the next word unless that is an option too.
+        next_is_option = "".join(rest).startswith("-")
+        takes_value = name in NEEDS_VALUE or (name not in OPTIONS and not next_is_option)
+        if value is None and takes_value and rest:
+            value = rest.pop(0)
+        yield Option(name, value, line)

@@ -33,7 +33,8 @@ OPTIONS = FLAGS | OPTIONAL_VALUE | frozenset(SHORT.values()) | frozenset({
 STANDS_ALONE = FLAGS | OPTIONAL_VALUE
 NEEDS_VALUE = OPTIONS - STANDS_ALONE
 
-# These say who pays and where a job goes, and leave its shape alone. Of two variables, sbatch prefers the first.
+# The variables that may stand in for a directive which a script lacks. They say who pays and where a job goes, and
+# never change its size. Where an option has two, sbatch prefers the first.
 DEFAULTING_VARIABLES = {
     "account": ("SBATCH_ACCOUNT",),
     "clusters": ("SLURM_CLUSTERS", "SBATCH_CLUSTERS"),
@@ -64,5 +65,7 @@ def full_name(spelling: str) -> str:
     dashed = _OLD_NAMES.get(dashed, dashed)
     if dashed in OPTIONS:
         return dashed
-    longer = [option for option in (*OPTIONS, *_OLD_NAMES) if option.startswith(dashed)]
-    return _OLD_NAMES.get(longer[0], longer[0]) if len(longer) == 1 else name
+    completions = [option for option in (*OPTIONS, *_OLD_NAMES) if option.startswith(dashed)]
+    if len(completions) != 1:
+        return name  # unknown or ambiguous, so it stays as it was written
+    return _OLD_NAMES.get(completions[0], completions[0])

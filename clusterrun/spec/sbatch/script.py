@@ -1,4 +1,9 @@
-"""Renders a plan as the script that sets up an allocation and becomes its supervisor."""
+"""Renders a plan as job.sbatch: the script that asks for an allocation, runs `setup`, and becomes the supervisor.
+
+The directives come from `allocation.py`, and the text from the Jinja templates in slurm_templates/, which a site's own
+template may extend. The user's command is only a comment in the script: the workers start it, from the plan. A local
+run gets the same script without directives. What is rendered here is what `--dry-run` prints and what is submitted.
+"""
 
 import re
 import shlex
@@ -19,7 +24,8 @@ _ALWAYS_NEEDED = ("chdir", "output", "open-mode")
 
 
 def render_sbatch(plan: Plan, *, run_id: str, run_dir: Path, supervisor: Sequence[str]) -> str:
-    # SLURM reads the whole path of a job's log as a pattern, and the job then fails without a word.
+    """The script for SLURM. `supervisor` is the command of its last line. Raises BadInput."""
+    # SLURM reads the whole path of a job's log as a pattern. With one of these in it, the job fails without a word.
     if unfit := re.search(r"%[%\w]|[\\\x00-\x1f\ud800-\udfff]", f"{run_id} {run_dir}"):
         raise BadInput(
             f"The run directory {str(run_dir)!r} holds {unfit[0]!r}, which SLURM can't take in a log's path.\n"
@@ -28,7 +34,8 @@ def render_sbatch(plan: Plan, *, run_id: str, run_dir: Path, supervisor: Sequenc
     directives = directives_for(plan, run_id=run_id, run_dir=run_dir)
     script = _render(plan, plan.site.template, directives, run_id=run_id, run_dir=run_dir, supervisor=supervisor)
 
-    header = re.split(r"^[ \t]*[^#\s]", script, maxsplit=1, flags=re.MULTILINE)[0]  # sbatch reads no further
+    # A site's template may have dropped what a run depends on. sbatch reads directives only up to the first command.
+    header = re.split(r"^[ \t]*[^#\s]", script, maxsplit=1, flags=re.MULTILINE)[0]
     lost = [f"--{name}" for name in _ALWAYS_NEEDED if directive_line(name, directives[name]) not in header]
     if lost or shlex.join(supervisor) not in script or not script.startswith("#!"):
         raise BadInput(
@@ -40,6 +47,7 @@ def render_sbatch(plan: Plan, *, run_id: str, run_dir: Path, supervisor: Sequenc
 
 
 def render_local(plan: Plan, *, run_dir: Path, supervisor: Sequence[str]) -> str:
+    """The script for a run on this machine: no directives, and no site's template."""
     return _render(plan, None, {}, run_id=run_dir.name, run_dir=run_dir, supervisor=supervisor)
 
 
@@ -61,7 +69,7 @@ def _render(
             .get_template(str(template or default))
             .render(
                 default_template=default,
-                job=job.model_copy(update={"notify": ()}),
+                job=job.model_copy(update={"notify": ()}),  # notifiers may hold secrets
                 site=plan.site,
                 directives=directives,
                 command=job.command if isinstance(job.command, str) else shlex.join(job.command),
@@ -74,14 +82,22 @@ def _render(
     except Exception as error:  # a site's template is code, and can fail in any way
         if template is None:
             raise
-        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(template)]
-        where = f"{template}:{frames[-1].lineno}" if frames else template
-        problem = f"there is no template {error}" if isinstance(error, jinja2.TemplateNotFound) else error
-        problem = re.sub(r"'clusterrun[\w.]*\.(\w+) object'", lambda found: found[1].lower(), str(problem))
-        raise BadInput(f"{where}: {problem}\nCorrect the template, which the cluster file names.") from None
+        raise _template_error(template, error) from None
+
+
+def _template_error(template: Path, error: Exception) -> BadInput:
+    """The message for a failure in a site's template, with its line where the traceback tells it."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(template)]
+    where = f"{template}:{frames[-1].lineno}" if frames else template
+    problem = f"there is no template {error}" if isinstance(error, jinja2.TemplateNotFound) else str(error)
+    # Jinja names a class, as in 'clusterrun.spec.job.BatchSection object'. The template's author knows it as `batch`.
+    problem = re.sub(r"'clusterrun[\w.]*\.(\w+?)(?:Section)? object'", lambda found: found[1].lower(), problem)
+    return BadInput(f"{where}: {problem}\nCorrect the template, which the cluster file names.")
 
 
 def _environment(site_template: Path | None) -> jinja2.Environment:
+    """Jinja, set up to find the built-in templates first, and then the files beside the site's."""
+
     def load(name: str) -> tuple[str, str, None] | None:
         ours = resources.files("clusterrun.slurm_templates") / name
         if not Path(name).is_absolute() and ours.is_file():
@@ -106,5 +122,5 @@ def _comment(text: object) -> str:
 
 
 def _bash(lines: str) -> str:
-    # sbatch obeys #PBS and #BSUB lines even after the first command, unless they are indented.
+    """Indents comments that look like directives. sbatch obeys #PBS and #BSUB even after the first command."""
     return re.sub(r"^(?=#(SBATCH|SLURM|PBS|BSUB))", " ", lines, flags=re.MULTILINE)

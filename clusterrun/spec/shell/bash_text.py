@@ -25,7 +25,7 @@ _WORD_BREAKS = " \t\n;&|()"
 
 
 def contexts(script: str) -> list[Context]:
-    """One entry for each character. Quotes and brackets count as part of what they enclose."""
+    """The context of each character of a script. Quotes and brackets count as part of what they enclose."""
     return _scan(script).marks
 
 
@@ -44,13 +44,15 @@ def skeleton(script: str) -> str:
 def _scan(script: str) -> "_Scanner":
     scanner = _Scanner(script)
     try:
-        scanner.code(Context.CODE, closer=None)
-    except RecursionError:
+        scanner.scan_code(Context.CODE, closer=None)
+    except RecursionError:  # brackets nested without end; the rest counts as inside them
         scanner.take(len(script), Context.NESTED)
     return scanner
 
 
 class _Scanner:
+    """Reads a script from left to right, and appends each character's context to `marks`."""
+
     def __init__(self, text: str) -> None:
         self.text = text
         self.marks: list[Context] = []
@@ -58,99 +60,113 @@ class _Scanner:
         self._documents: list[re.Match[str]] = []  # announced on this line; they begin on the next
 
     @property
-    def at(self) -> int:
+    def position(self) -> int:
         return len(self.marks)
 
     def sees(self, prefix: str) -> bool:
-        return self.text.startswith(prefix, self.at)
+        return self.text.startswith(prefix, self.position)
 
     def take(self, count: int, context: Context) -> None:
-        self.marks += [context] * min(count, len(self.text) - self.at)
+        """Marks the next `count` characters, and so moves past them."""
+        self.marks += [context] * min(count, len(self.text) - self.position)
 
-    def code(self, context: Context, closer: str | None) -> None:
-        open_cases = 0  # their patterns end in a `)` that closes nothing
-        while self.at < len(self.text):
-            start = self.at
+    def scan_code(self, context: Context, closer: str | None) -> None:
+        """Scans unquoted code up to and including `closer`, or else to the end of the script."""
+        open_cases = 0  # inside `case`, a pattern ends in a `)` that closes no bracket
+        while self.position < len(self.text):
+            start = self.position
             if closer and self.sees(closer) and not open_cases:
                 self.take(1, context)
                 return
             before = self.text[start - 1] if start else "\n"
             starts_word = before == "\n" or (before in _WORD_BREAKS and self.marks[-1] is not Context.ESCAPED)
-            if self._expansion():
-                if context is Context.CODE and self.text[start : self.at] in ("\\\n", "\\"):
-                    self.blanks.append((start, self.at))
+            if self._scan_expansion():
+                if context is Context.CODE and self.text[start : self.position] in ("\\\n", "\\"):
+                    self.blanks.append((start, self.position))
                 continue
-            if quoted := _ANSI.match(self.text, self.at) or _SINGLE.match(self.text, self.at):
+            if quoted := _ANSI.match(self.text, self.position) or _SINGLE.match(self.text, self.position):
                 self.take(len(quoted[0]), Context.ANSI if self.sees("$") else Context.SINGLE)
             elif self.sees('"'):
-                self._double_quotes()
+                self._scan_double_quotes()
             elif starts_word and self.sees("#") and before != ")":
-                end = self.text.find("\n", self.at)
-                self.take(end - self.at if end >= 0 else len(self.text), Context.COMMENT)
+                end = self.text.find("\n", self.position)
+                self.take(end - self.position if end >= 0 else len(self.text), Context.COMMENT)
                 if context is Context.CODE:
-                    self.blanks.append((start, self.at))
+                    self.blanks.append((start, self.position))
             elif starts_word and self.sees("(("):
-                self._arithmetic()
+                self._scan_arithmetic()
             elif self.sees("("):
                 self.take(1, Context.NESTED)
-                self.code(Context.NESTED, ")")
+                self.scan_code(Context.NESTED, ")")
             elif self.sees("<<<"):
                 self.take(3, context)
-            elif announced := _HERE_DOCUMENT.match(self.text, self.at):
+            elif announced := _HERE_DOCUMENT.match(self.text, self.position):
                 self._documents.append(announced)
                 self.take(len(announced[0]), context)
             elif self.sees("\n"):
                 self.take(1, context)
-                self._here_documents()
+                self._scan_here_documents()
                 if context is Context.CODE:  # the command's line ends only after its documents
-                    if ends_line := self.text.endswith("\n", 0, self.at):
+                    if self.text.endswith("\n", 0, self.position):
                         self.marks[-1] = context
-                    self.blanks.append((start, self.at - ends_line))
+                        self.blanks.append((start, self.position - 1))
+                    else:
+                        self.blanks.append((start, self.position))
             else:
-                if starts_word and (word := _CASE_WORD.match(self.text, self.at)):
+                if starts_word and (word := _CASE_WORD.match(self.text, self.position)):
                     open_cases = max(0, open_cases + (1 if word[0] == "case" else -1))
                 self.take(1, context)
 
-    def _expansion(self) -> bool:
-        """Takes what bash reads alike in code, in double quotes and in a here-document."""
+    def _scan_expansion(self) -> bool:
+        """Scans an escape, `$(...)`, `$((...))` or backticks, if one begins here. Returns whether one did.
+
+        Bash reads these alike in code, in double quotes and in a here-document.
+        """
         if self.sees("\\"):
             self.take(2, Context.ESCAPED)
         elif self.sees("$(("):
-            self._arithmetic()
+            self._scan_arithmetic()
         elif self.sees("$("):
             self.take(2, Context.NESTED)
-            self.code(Context.NESTED, ")")
+            self.scan_code(Context.NESTED, ")")
         elif self.sees("`"):
             self.take(1, Context.NESTED)
-            self.code(Context.NESTED, "`")
+            self.scan_code(Context.NESTED, "`")
         else:
             return False
         return True
 
-    def _double_quotes(self) -> None:
+    def _scan_double_quotes(self) -> None:
         self.take(1, Context.DOUBLE)
-        while self.at < len(self.text) and not self.sees('"'):
-            if not self._expansion():
+        while self.position < len(self.text) and not self.sees('"'):
+            if not self._scan_expansion():
                 self.take(1, Context.DOUBLE)
         self.take(1, Context.DOUBLE)
 
-    def _arithmetic(self) -> None:
+    def _scan_arithmetic(self) -> None:
         self.take(3 if self.sees("$") else 2, Context.ARITHMETIC)
         depth = 2
-        while depth and self.at < len(self.text):
-            if not self._expansion():
-                depth += self.sees("(") - self.sees(")")
+        while depth and self.position < len(self.text):
+            if not self._scan_expansion():
+                if self.sees("("):
+                    depth += 1
+                elif self.sees(")"):
+                    depth -= 1
                 self.take(1, Context.ARITHMETIC)
 
-    def _here_documents(self) -> None:
-        announced, self._documents = self._documents, []
+    def _scan_here_documents(self) -> None:
+        """Scans the here-documents that the last line announced. A quoted delimiter makes one literal."""
+        announced = self._documents
+        self._documents = []
         for strips_tabs, word in (match.groups() for match in announced):
             delimiter = re.sub(r"['\"\\]", "", word)
             indent = r"\t*" if strips_tabs else ""
-            last_line = re.compile(rf"^{indent}{re.escape(delimiter)}$\n?", re.MULTILINE).search(self.text, self.at)
+            last_line = re.compile(rf"^{indent}{re.escape(delimiter)}$\n?", re.MULTILINE).search(
+                self.text, self.position
+            )
             end = last_line.end() if last_line else len(self.text)
             if delimiter != word:
-                self.take(end - self.at, Context.LITERAL_DOCUMENT)
-            while self.at < end:
-                if not self._expansion():
+                self.take(end - self.position, Context.LITERAL_DOCUMENT)
+            while self.position < end:
+                if not self._scan_expansion():
                     self.take(1, Context.DOCUMENT)

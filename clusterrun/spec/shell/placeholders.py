@@ -1,4 +1,9 @@
-"""Fills `{batch_size}` and its kin into a command or a value. Standard library only: every worker imports it."""
+"""Fills placeholders, such as `{batch_size}` and the keys of `vars`, into a job's command and values.
+
+A plan keeps its placeholders unfilled. Each worker fills them as it starts the program, so that every attempt gets its
+own batch and checkpoint. In a bash command, a value must stay one word of text wherever its placeholder stands;
+`bash_text.py` tells which quotes it stands in. Every worker imports this module, so it loads no other library.
+"""
 
 import re
 import shlex
@@ -7,13 +12,16 @@ from collections.abc import Mapping, Sequence
 from clusterrun.errors import BadInput
 from clusterrun.spec.shell.bash_text import Context, contexts, skeleton
 
+# The placeholders that every attempt can fill, and those that need a checkpoint which `resume.glob` found.
 ALWAYS = ("batch_size", "accumulation", "run_dir", "attempt", "node_rank")
 OF_CHECKPOINT = ("checkpoint", "checkpoint_number", "checkpoint_number_next")
 RESUME_ARGS = "{resume_args}"  # marks where `resume.args` go, if not at the end
 BUILT_IN = (*ALWAYS, *OF_CHECKPOINT, "resume_args")
 
 _PLACEHOLDER = re.compile(r"(?<!\$)\{([A-Za-z_][A-Za-z0-9_]*)\}")
+# A value that bash reads as the same text in any context.
 _PLAIN = re.compile(r"[A-Za-z0-9_./:+-]+")
+# How to refer to a variable in each context, so that its value stays one word.
 _REFERENCES = {
     Context.CODE: '"${%s}"',
     Context.NESTED: '"${%s}"',
@@ -45,16 +53,17 @@ def uses(command: str | Sequence[str], env: Mapping[str, str], name: str) -> boo
 
 
 def fill_text(text: str, values: Mapping[str, str]) -> str:
+    """The text with its placeholders filled, without any quoting. Other braces are left alone."""
     return _PLACEHOLDER.sub(lambda match: values.get(match[1], match[0]), text)
 
 
 def command_argv(command: str | Sequence[str], values: Mapping[str, str], extra_args: str = "") -> list[str]:
-    """What to execute. Each value stays text, and one word."""
+    """The arguments that start a job's command, with placeholders filled and `extra_args` (resume.args) added."""
     if isinstance(command, str):
         return ["bash", "-c", _fill_script(_with_arguments(command, extra_args), values)]
     words = list(command)
-    at = words.index(RESUME_ARGS) if RESUME_ARGS in words else len(words)
-    words[at : at + 1] = shlex.split(extra_args)
+    position = words.index(RESUME_ARGS) if RESUME_ARGS in words else len(words)
+    words[position : position + 1] = shlex.split(extra_args)
     return [fill_text(word, values) for word in words]
 
 
@@ -67,28 +76,37 @@ def end_of_arguments(script: str) -> int:
 
 
 def _with_arguments(script: str, arguments: str) -> str:
+    """The script with `arguments` in place of {resume_args}, or else after its last word."""
     if "resume_args" in names_in(code_of(script)):
         return script.replace(RESUME_ARGS, arguments)
     if not arguments:
         return script
-    at = end_of_arguments(script)
-    rest = "" if script[at:].strip() == "\\" else script[at:]  # bash would pass a last backslash on as a word
-    return f"{script[:at]} {arguments}{rest}"
+    position = end_of_arguments(script)
+    rest = (
+        "" if script[position:].strip() == "\\" else script[position:]
+    )  # bash would pass a last backslash on as a word
+    return f"{script[:position]} {arguments}{rest}"
 
 
 def _fill_script(script: str, values: Mapping[str, str]) -> str:
-    """A value that bash could read as syntax goes through a variable, whose contents bash never parses."""
+    """A bash script with its placeholders filled.
+
+    A plain value is written in place. Any other is assigned to a variable at the script's start, and the placeholder
+    becomes a reference to it: bash never parses what a variable holds.
+    """
     marks = contexts(script)
     variables: dict[str, str] = {}
 
     def replace(match: re.Match[str]) -> str:
-        name, context = match[1], marks[match.start()]
+        name = match[1]
+        context = marks[match.start()]
         if name not in values or context in (Context.COMMENT, Context.ESCAPED):
             return match[0]
         value = values[name]
-        # Even plain digits would join `$NAME{attempt}`, or make a file descriptor of `{attempt}>log`.
-        joins = re.search(r"\$\w+\Z", script[: match.start()]) or script.startswith(("<", ">"), match.end())
-        if _PLAIN.fullmatch(value) and not (joins and context in _REFERENCES):
+        # Even digits can change what is next to them: `$NAME{attempt}` would name another variable, and
+        # `{attempt}>log` would redirect a file descriptor.
+        touches_syntax = re.search(r"\$\w+\Z", script[: match.start()]) or script.startswith(("<", ">"), match.end())
+        if _PLAIN.fullmatch(value) and not (touches_syntax and context in _REFERENCES):
             return value
         if context is Context.LITERAL_DOCUMENT and "\n" not in value:
             return value

@@ -11,6 +11,7 @@ _CLOSES = re.compile(r"(?:^|[;&\n])\s*(?:fi|done|esac|\})(?![^\s;&|<>])")
 RANK_MAKERS = r"torchrun|accelerate launch|torch\.distributed\.(?:run|launch)|mpirun|mpiexec"
 _LAUNCHER = re.compile(rf"(?:^|[\s/])(srun|deepspeed|{RANK_MAKERS})\s")
 _PYTHON = re.compile(r"(?:^|[\s/])python[0-9.]*\s+(?!-c\s|-V|--version|-m\s+(?:pip|venv)\b)|\.py(?:\s|$)")
+# Programs that prepare or tidy up, and are never the training.
 _CHORES = frozenset({
     ".", "cat", "cd", "chmod", "cp", "date", "deactivate", "declare", "echo", "env", "exit", "export", "function",
     "git", "hostname", "ln", "ls", "mkdir", "ml", "module", "mv", "nvidia-smi", "pip", "pip3", "printenv", "printf",
@@ -39,46 +40,53 @@ class Statement:
 
     @property
     def brief(self) -> str:
+        """The start of the statement, to quote in a note."""
         first, _, rest = self.text.partition("\n")
         return f"{first[:80]} ..." if rest or len(first) > 80 else first
 
 
 @dataclass(frozen=True)
-class Word:
+class ShellWord:
     text: str  # as written, with its quotes
     start: int
     end: int
 
 
 def statements_of(script: str) -> list[Statement]:
-    bones = skeleton(script)
+    """The statements of a script, comments included, each with the line on which it begins."""
+    top_level = skeleton(script)
     statements = []
-    start, depth, line = 0, 0, 1
-    for piece in re.finditer(r"[^\n]*(?:\n|\Z)", bones):
+    start = 0  # of the statement under way
+    line = 1
+    depth = 0  # blocks that are open
+    for piece in re.finditer(r"[^\n]*(?:\n|\Z)", top_level):
         depth += len(_OPENS.findall(piece[0])) - len(_CLOSES.findall(piece[0]))
-        goes_on = depth > 0 or bones[start : piece.end()].rstrip().endswith(("&&", "|"))
+        goes_on = depth > 0 or top_level[start : piece.end()].rstrip().endswith(("&&", "|"))
         if goes_on and piece[0]:
             continue
         text = script[start : piece.end()]
         if text.strip():
             statements.append(Statement(text.strip(), line))
-        start, depth, line = piece.end(), 0, line + text.count("\n")
+        start = piece.end()
+        line += text.count("\n")
+        depth = 0
     return statements
 
 
-def commands_of(text: str) -> list[list[Word]]:
+def commands_of(text: str) -> list[list[ShellWord]]:
     """The words of each simple command at the top level."""
-    bones = re.sub(r"[<>]&|&>", ">>", skeleton(text))
-    commands: list[list[Word]] = [[]]
-    for match in re.finditer(r"([;&|\n])|[^ \t;&|\n]+", bones):
+    # The `&` of a redirection, as in 2>&1, ends no command.
+    top_level = re.sub(r"[<>]&|&>", ">>", skeleton(text))
+    commands: list[list[ShellWord]] = [[]]
+    for match in re.finditer(r"([;&|\n])|[^ \t;&|\n]+", top_level):
         if match[1]:
             commands.append([])
         else:
-            commands[-1].append(Word(text[match.start() : match.end()], match.start(), match.end()))
+            commands[-1].append(ShellWord(text[match.start() : match.end()], match.start(), match.end()))
     return [words for words in commands if words]
 
 
-def program_words(words: list[Word]) -> list[Word]:
+def program_words(words: list[ShellWord]) -> list[ShellWord]:
     """A command from its program on, without `VAR=x`, `time` and the like."""
     for index, word in enumerate(words):
         if not ASSIGNMENT.match(word.text) and word.text not in ("time", "exec", "nohup", *_KEYWORDS):
@@ -86,14 +94,15 @@ def program_words(words: list[Word]) -> list[Word]:
     return []
 
 
-def likelihood(statement: Statement) -> int:
-    """How much a statement looks like the one that trains: 0 for a chore, 1 for an unknown program, and up."""
+def statement_score(statement: Statement) -> int:
+    """The highest `training_score` among a statement's commands. Defining a function runs nothing, and scores 0."""
     if re.match(r"(function\s+[\w-]+|[\w-]+\s*\(\s*\))", statement.text):
         return 0
-    return max(map(command_likelihood, commands_of(statement.text)), default=0)
+    return max(map(training_score, commands_of(statement.text)), default=0)
 
 
-def command_likelihood(words: list[Word]) -> int:
+def training_score(words: list[ShellWord]) -> int:
+    """How much a command looks like the one that trains: 0 for a chore, 1 for an unknown program, and up to 7."""
     texts = [word.text for word in program_words(words)]
     if not texts or texts[0] in _CHORES:
         return 0
@@ -102,10 +111,15 @@ def command_likelihood(words: list[Word]) -> int:
     line = " ".join(texts)
     is_python = bool(_PYTHON.search(line))
     if not is_python and re.match(r"(\S*/)?python[0-9.]*\s", line):
-        return 0
+        return 0  # such as `python -c` or `python -m pip`
     if texts[0] == "srun" and not is_python and _CHORES.intersection(texts[1:]) - {"env", "."}:
         return 0
-    trains = bool(
-        re.search(r"train|finetun|\bfit\b", " ".join(text for text in texts if text.endswith((".py", ".sh"))))
-    )
-    return 1 + is_python + 2 * bool(_LAUNCHER.search(line)) + 3 * trains
+    scripts = " ".join(text for text in texts if text.endswith((".py", ".sh")))
+    score = 1
+    if is_python:
+        score += 1
+    if _LAUNCHER.search(line):
+        score += 2
+    if re.search(r"train|finetun|\bfit\b", scripts):
+        score += 3
+    return score
