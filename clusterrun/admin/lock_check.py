@@ -14,7 +14,10 @@ class NoFlock(Exception):
 
 
 def lock_problem(folder: Path) -> str | None:
-    """How a lock there fails to exclude, if it does. Raises `OSError` if the folder can't be written at all."""
+    """Tries two locks on one file in `folder`. Returns why locks there can't be trusted, or None if they can.
+
+    Raises NoFlock where there are no locks, and OSError if the folder can't be written at all.
+    """
     with (
         tempfile.NamedTemporaryFile(dir=folder, prefix=".clusterrun-") as first,
         Path(first.name).open("r+b") as second,
@@ -32,5 +35,9 @@ def lock_problem(folder: Path) -> str | None:
 
 
 def _mount_options(folder: Path) -> set[str]:
+    """The options of the mount that holds `folder`: the deepest above it, and of two at one place, the later."""
     mounts = [mount for mount in psutil.disk_partitions(all=True) if folder.is_relative_to(mount.mountpoint)]
-    return set(max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).opts.split(",")) if mounts else set()
+    if not mounts:
+        return set()
+    deepest = max(reversed(mounts), key=lambda mount: len(mount.mountpoint))
+    return set(deepest.opts.split(","))

@@ -29,7 +29,10 @@ class FailingNode:
 
 
 def total(records: Sequence[Record], *, per_node: bool = False) -> Totals:
-    """With `per_node`, an attempt's GPUs are shared among its nodes, so that the nodes' hours add up to the whole."""
+    """The sums over some attempts.
+
+    With `per_node`, each attempt counts with one node's share of its GPUs, so that the nodes add up to the whole.
+    """
     summaries = [record.summary for record in records]
     gpus = [each.gpus / (len(set(each.nodes)) or 1) if per_node else each.gpus for each in summaries]
     return Totals(
@@ -43,7 +46,7 @@ def total(records: Sequence[Record], *, per_node: bool = False) -> Totals:
 
 
 def totals_by(records: Sequence[Record], by: str) -> dict[str, Totals]:
-    """The costliest group first."""
+    """The sums for each user, partition, node or cause. The group that lost the most GPU-hours comes first."""
     groups: dict[str, list[Record]] = defaultdict(list)
     for record in records:
         for name in _groups_of(record, by):

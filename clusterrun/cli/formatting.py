@@ -6,7 +6,8 @@ from clusterrun.probe.durations import format_duration
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+    """As in "1 node" and "2 nodes"."""
+    return f"1 {noun}" if number == 1 else f"{number} {noun}s"
 
 
 def short(value: float) -> str:
@@ -32,11 +33,11 @@ def rate(steps_per_second: float | None) -> str:
 
 
 def rough(seconds: float) -> str:
-    """For an age or an estimate, where more digits would mislead."""
+    """A duration, rounded the more the longer it is. For an age or an estimate, more digits would mislead."""
     seconds = max(0, seconds)
-    for limit, unit in ((90, 1), (5400, 60), (172800, 600)):
-        if seconds < limit:
-            return format_duration(unit * round(seconds / unit))
+    for below_seconds, unit_seconds in ((90, 1), (5400, 60), (172800, 600)):
+        if seconds < below_seconds:
+            return format_duration(unit_seconds * round(seconds / unit_seconds))
     return format_duration(3600 * round(seconds / 3600))
 
 

@@ -27,14 +27,14 @@ def width() -> int:
 
 
 def print_file(text: str) -> None:
-    """A script or a YAML file is UTF-8 whatever the locale, so that `> FILE` saves it whole."""
+    """Prints a script or a YAML file as UTF-8, whatever the locale, so that `> FILE` saves it whole."""
     sys.stdout.flush()
     sys.stdout.buffer.write(text.encode(errors="surrogateescape"))
     sys.stdout.buffer.flush()
 
 
 def plain(text: str) -> str:
-    """What a program printed must not steer the terminal."""
+    """The text without escape codes and control characters, so that a program's output can't steer the terminal."""
     return _CONTROL.sub("", text)
 
 
@@ -49,7 +49,10 @@ def paint(text: str, colour: str | None) -> str:
 
 
 def wrap(text: str, first: str = "", rest: str | None = None) -> str:
-    """`first` begins the first line; the others are indented as far, or begin with `rest`."""
+    """The text, wrapped to the terminal's width.
+
+    The first line begins with `first`. The others begin with `rest`, or else are indented as far as the first.
+    """
     rest = " " * len(first) if rest is None else rest
     lines: list[str] = []
     for paragraph in plain(text).splitlines() or [""]:
@@ -78,7 +81,7 @@ def padded(rows: Sequence[Sequence[str]]) -> list[list[str]]:
 
 
 def columns(rows: Sequence[Sequence[object]], indent: str = "") -> list[str]:
-    """The first row is the heading."""
+    """The lines of a table. The first row is the heading."""
     cells = [[one_line(str(cell)) for cell in row] for row in rows]
     heading, *lines = [indent + GAP.join(row).rstrip() for row in padded(cells)]
     return [paint(heading, "bold"), *lines]

@@ -19,18 +19,25 @@ def main() -> None:
     parser.add_argument("--open-audio", action="store_true", help="also open every utterance's audio")
     parser.add_argument("--list", action="store_true", help="print each utterance as a line of JSON")
     options = parser.parse_args()
-    speakers, transcripts, seconds, untimed = set(), 0, 0.0, 0
+    speakers = set()
+    transcripts = 0
+    seconds = 0.0
+    untimed = 0
     try:
         corpus = read_manifests(options.manifests, audio_root=options.audio_root, allow_commands=options.allow_commands)
         for utterance in corpus:
             duration = measure_seconds(utterance) if options.open_audio else utterance.duration
             speakers.add(utterance.speaker)
-            transcripts += utterance.text is not None
-            seconds += duration or 0
-            untimed += duration is None
+            if utterance.text is not None:
+                transcripts += 1
+            if duration is None:
+                untimed += 1
+            else:
+                seconds += duration
             if options.list:
                 fields = utterance._replace(duration=duration)._asdict()
-                line = json.dumps({name: fields[name] for name in utterance._fields[1:]}, ensure_ascii=False)
+                del fields["place"]
+                line = json.dumps(fields, ensure_ascii=False)
                 sys.stdout.buffer.write(f"{line}\n".encode())  # UTF-8, whatever the locale
     except ManifestError as error:
         parser.exit(2, f"{error}\n")

@@ -20,15 +20,19 @@ def read_common_voice(table: Table, locations: Locations) -> Iterator[Utterance]
         name = row["path"]
         # The first releases leave the extension out.
         audio = locations.file(f"{name}.mp3" if name and "." not in name else name, place, usual_subfolder="clips")
-        text, speaker = transcript(row["sentence"]), row.get("client_id") or None
+        text = transcript(row["sentence"])
+        speaker = row.get("client_id") or None
         yield Utterance(place, name, audio, text, speaker, duration=durations.get(name))
 
 
 def _clip_durations(path: Path) -> dict[str, float]:
-    """Newer releases have this file, which saves opening every clip."""
+    """Each clip's seconds, from a file that newer releases have. It saves opening every clip."""
     if not path.exists():
         return {}
     table = Table(path, ["duration[ms]"])
-    clip = table.columns[0]
-    rows = ((row[clip], seconds(row["duration[ms]"], "duration[ms]", at, may_be_zero=True)) for at, row in table.rows())
-    return {name: milliseconds / 1000 for name, milliseconds in rows if milliseconds}
+    clip_column = table.columns[0]
+    durations = {}
+    for place, row in table.rows():
+        if milliseconds := seconds(row["duration[ms]"], "duration[ms]", place, may_be_zero=True):
+            durations[row[clip_column]] = milliseconds / 1000
+    return durations

@@ -26,7 +26,8 @@ def read_lhotse(cuts: Iterable[tuple[Place, Any]], locations: Locations) -> Iter
 
 def _utterance(place: Place, cut: Any, locations: Locations) -> Utterance:
     _require_readable(place, cut)
-    recording, duration = cut["recording"], seconds(cut["duration"], "the duration", place)
+    recording = cut["recording"]
+    duration = seconds(cut["duration"], "the duration", place)
     source, channels = _source(place, recording, cut["channel"])
     is_command = source["type"] == "command"
     supervisions = sorted(cut.get("supervisions") or [], key=lambda supervision: float(supervision["start"]))
@@ -36,7 +37,7 @@ def _utterance(place: Place, cut: Any, locations: Locations) -> Utterance:
         place,
         str(cut["id"]),
         locations.command(source["source"], place) if is_command else locations.file(source["source"], place),
-        transcript(_all_that_is_said(supervisions, duration)),
+        transcript(_joined_text(supervisions, duration)),
         None if speaker is None else str(speaker),
         start=seconds(cut["start"], "the start", place, may_be_zero=True),
         duration=duration,
@@ -85,8 +86,8 @@ def _speed(place: Place, recording: dict[str, Any]) -> float:
     return speed
 
 
-def _all_that_is_said(supervisions: list[dict[str, Any]], duration: float) -> str | None:
-    """None unless all of it is known, and spoken within the cut."""
+def _joined_text(supervisions: list[dict[str, Any]], duration: float) -> str | None:
+    """The supervisions' texts, joined. None if one has no text, or reaches beyond the cut."""
     for supervision in supervisions:
         start = float(supervision["start"])
         overhang = max(-start, start + float(supervision["duration"]) - duration)

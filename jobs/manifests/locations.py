@@ -13,10 +13,16 @@ _URL = re.compile(r"\w+://")
 
 
 class Locations:
-    """A relative path is relative to wherever its recipe ran, so the first one is looked for around the manifest."""
+    """Turns the audio names of one manifest into paths.
+
+    A relative path starts from wherever the manifest's recipe ran, which is not recorded. So the first one is looked
+    for around the manifest, and the folder where it is found serves for all.
+    """
 
     def __init__(self, folder: Path, audio_root: Path | None, allow_commands: bool) -> None:
-        self._folder, self._audio_root, self._allow_commands = folder, audio_root, allow_commands
+        self._folder = folder
+        self._audio_root = audio_root
+        self._allow_commands = allow_commands
         self._root: str | None = None
 
     def file(self, name: object, place: Place, usual_subfolder: str = "") -> str:

@@ -21,13 +21,17 @@ from .tables import Table
 from .utterance import ManifestError, Utterance
 
 Name = str | os.PathLike[str]
+# A whole object whose first value is no object: a line of JSONL, and not SpeechBrain's JSON on one line.
 _ONE_FLAT_OBJECT = re.compile(r'\{\s*"[^"]*"\s*:\s*[^\s{].*\}\s*')
 
 
 def read_manifests(
     manifests: Name | Iterable[Name], *, audio_root: Name | None = None, allow_commands: bool = False
 ) -> Corpus:
-    """`manifests` are paths or glob patterns: a list, or one string with commas between them. No audio is read."""
+    """The utterances of all the manifests, as one corpus. No audio is read.
+
+    `manifests` are paths or glob patterns: a list, or one string with commas between them.
+    """
     root = Path(audio_root).expanduser().absolute() if audio_root else None
     if root and not root.is_dir():
         raise ManifestError(f"The audio root, {root}, is not a folder.")
@@ -37,8 +41,9 @@ def read_manifests(
 def _paths(manifests: Name | Iterable[Name]) -> list[Path]:
     if isinstance(manifests, str) and not os.path.exists(manifests):  # noqa: PTH110 (Path raises on a long name)
         manifests = [name.strip() for name in manifests.split(",")]
+    names = [manifests] if isinstance(manifests, str | os.PathLike) else manifests
     paths = []
-    for name in filter(None, [manifests] if isinstance(manifests, str | os.PathLike) else manifests):
+    for name in filter(None, names):
         path = Path(name).expanduser()
         # Sorted, because an index must mean the same utterance on every rank and in every attempt.
         matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path))))  # noqa: PTH207
@@ -60,6 +65,7 @@ def _read(path: Path, audio_root: Path | None, allow_commands: bool) -> Iterator
 
 
 def _by_kind(path: Path, locations: Locations) -> Iterator[Utterance]:
+    """Reads a manifest with the reader that its first line and its name call for."""
     if path.is_dir():
         if not (path / "wav.scp").exists():
             raise ManifestError(f"{path} has no wav.scp, so it is no Kaldi data folder. Name a manifest in it.")

@@ -45,12 +45,14 @@ def read_sound(utterance: Utterance, sample_rate: int, offset: float = 0, second
 
 
 def measure_seconds(utterance: Utterance) -> float:
+    """The utterance's duration, from its audio's header."""
     with _opened(utterance) as sound:
         start, stop = _span(utterance, sound)
         return float((stop - start) / (sound.samplerate * utterance.speed))
 
 
 def _span(utterance: Utterance, sound: soundfile.SoundFile) -> tuple[int, int]:
+    """The frames of the file at which the utterance starts and stops."""
     rate = sound.samplerate * utterance.speed
     start, stop = utterance.frames or (round(utterance.start * rate), sound.frames)
     if not utterance.to_the_end and utterance.duration is not None:

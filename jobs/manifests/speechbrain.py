@@ -36,15 +36,20 @@ def read_speechbrain(entries: Iterable[tuple[Place, str, Any]], locations: Locat
 
 
 def _utterance(place: Place, name: str, fields: dict[str, Any], locations: Locations) -> Utterance:
-    audio, span = _first(fields, AUDIO_FIELDS), fields
+    audio = _first(fields, AUDIO_FIELDS)
+    span = fields  # whichever mapping holds `start` and `stop`
     if audio is None:
         raise place.error(f"{name!r} has no audio: none of {', '.join(AUDIO_FIELDS)}.")
     if isinstance(audio, dict):
-        span, audio = audio, audio.get("file")
+        span = audio
+        audio = span.get("file")
     elif options := fields.get("wav_opts"):  # the older CSV: "start:0 stop:16000"
-        span = dict(option.partition(":")[::2] for option in str(options).split())
-    frames, duration = _frames(span, place), _first(fields, _DURATION_FIELDS)
-    text, speaker = _first(fields, _TEXT_FIELDS), _first(fields, _SPEAKER_FIELDS)
+        parts = (option.partition(":") for option in str(options).split())
+        span = {key: value for key, _, value in parts}
+    frames = _frames(span, place)
+    duration = _first(fields, _DURATION_FIELDS)
+    text = _first(fields, _TEXT_FIELDS)
+    speaker = _first(fields, _SPEAKER_FIELDS)
     if isinstance(text, list | dict):
         raise place.error(f"the transcript is {text!r:.60}, but must be text.")
     return Utterance(
@@ -60,7 +65,9 @@ def _utterance(place: Place, name: str, fields: dict[str, Any], locations: Locat
 
 
 def _frames(span: dict[str, Any], place: Place) -> tuple[int, int] | None:
-    start, stop = str(span.get("start", "")), str(span.get("stop", ""))
+    """The utterance's start and stop, in samples. None for the whole file."""
+    start = str(span.get("start", ""))
+    stop = str(span.get("stop", ""))
     if start in ("", "0") and stop in ("", "0"):
         return None
     start = start or "0"

@@ -16,7 +16,10 @@ _QUOTED_BY_A_SPREADSHEET = re.compile(r'"[^"]*(?:""[^"]*)+"')
 
 
 class Table:
-    """Its header is the first line that has one of the `expected` column names. `Spk ID` is read as `spk_id`."""
+    """A CSV or TSV file whose delimiter is told from its header.
+
+    The header is the first line that has one of the `expected` column names. `Spk ID` is read as `spk_id`.
+    """
 
     def __init__(self, path: Path, expected: Collection[str]) -> None:
         self._lines = read_lines(path)
@@ -34,7 +37,10 @@ class Table:
                 raise self.header.error(f"there are two columns named {name!r}.")
 
     def rows(self, *, bare_quotes: bool = False) -> Iterator[tuple[Place, dict[str, str]]]:
-        """With `bare_quotes`, a quotation mark in a tab-separated file is text, and need not be closed."""
+        """Each row that is not empty, with its place.
+
+        With `bare_quotes`, a quotation mark in a tab-separated file is text, and need not be closed.
+        """
         bare_quotes = bare_quotes and self._delimiter == "\t" and not self._header_is_quoted
         reader = csv.reader(
             self._lines,

@@ -51,11 +51,12 @@ class Utterance(NamedTuple):
 
 
 def transcript(text: str | None) -> str | None:
-    """With single spaces, whatever kinds of white space and padding the manifest has."""
+    """The text with single spaces, whatever kinds of white space and padding the manifest has."""
     return None if text is None else " ".join(text.replace("\0", " ").split())
 
 
 def seconds(value: object, name: str, place: Place, *, may_be_zero: bool = False) -> float:
+    """A field's value as a finite number above zero. `name` is what an error calls the field."""
     try:
         number = math.nan if isinstance(value, bool) else float(value)  # type: ignore[arg-type]
     except (TypeError, ValueError):

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from clusterrun.admin.comparison import Finding, compare
+from clusterrun.admin.comparison import CheckResult, compare
 from clusterrun.admin.lock_check import NoFlock, lock_problem
 from clusterrun.backends.slurm.commands import SlurmError, Unreachable
 from clusterrun.backends.slurm.inventory import live_partitions, try_script
@@ -24,43 +24,48 @@ _COLOURS = {"ok": "green", "note": "yellow", "error": "red"}
 
 
 def check_cluster(cluster: Cluster, overrides: Sequence[str]) -> bool:
-    """Prints each finding as it comes, and returns whether none was an error."""
-    sound = True
-    for finding in _findings(cluster, overrides):
-        level = output.paint(f"{finding.level:<6}", _COLOURS[finding.level])
-        print(f"{level}{finding.subject}: {finding.text}", flush=True)
-        sound &= finding.level != "error"
-    return sound
+    """Prints each result as it comes, and returns whether none was an error."""
+    has_error = False
+    for result in _results(cluster, overrides):
+        level = output.paint(f"{result.level:<6}", _COLOURS[result.level])
+        print(f"{level}{result.subject}: {result.text}", flush=True)
+        if result.level == "error":
+            has_error = True
+    return not has_error
 
 
-def _findings(cluster: Cluster, overrides: Sequence[str]) -> Iterator[Finding]:
-    """`overrides` go into each partition's trial job, to give it what the site requires."""
+def _results(cluster: Cluster, overrides: Sequence[str]) -> Iterator[CheckResult]:
+    """Every check in turn. `overrides` go into each partition's trial job, to give it what the site requires."""
     given = apply_overrides(Document(Path(_TRIAL), {}), overrides)
     differences = list(compare(cluster, live_partitions()))
     runs_dir = Path(cluster.runs_dir or Path.cwd())
-    nearest = next(filter(os.path.exists, (runs_dir, *runs_dir.parents)))
+    # runs_dir is made by the first run. Until then, the nearest folder above it stands in.
+    existing_dir = next(filter(os.path.exists, (runs_dir, *runs_dir.parents)))
 
     partitions: dict[str | None, Partition] = dict(cluster.partitions.items())
     for name, partition in (partitions or {None: unlisted_partition(cluster, None)}).items():
-        yield from (finding for finding in differences if finding.subject == name)
-        yield _try_partition(cluster, name, partition, given, overrides, nearest)
-    yield from (finding for finding in differences if finding.subject not in partitions)
-    yield _check_locks(runs_dir, nearest, is_set=bool(cluster.runs_dir))
+        yield from (result for result in differences if result.subject == name)
+        yield _try_partition(cluster, name, partition, given, overrides, existing_dir)
+    yield from (result for result in differences if result.subject not in partitions)
+    yield _check_locks(runs_dir, existing_dir, is_set=bool(cluster.runs_dir))
     if usage_dir := cluster.usage_dir:
         problem = folder_problem(Path(usage_dir))
-        yield Finding("error" if problem else "ok", "usage_dir", problem or f"users can add summaries to {usage_dir}.")
+        yield CheckResult(
+            "error" if problem else "ok", "usage_dir", problem or f"users can add summaries to {usage_dir}."
+        )
 
 
 def _try_partition(
     cluster: Cluster, name: str | None, partition: Partition, given: Document, overrides: Sequence[str], run_dir: Path
-) -> Finding:
+) -> CheckResult:
+    """Asks sbatch whether it would take a partition's smallest job. Nothing is submitted."""
     subject = name or "default"
     resources = {"partition": name, **_smallest_job(partition)}
     for required in partition.require:
         key = ("resources" if required in Resources.model_fields else "sbatch", required)
         has_default = partition.sbatch.get(required) or getattr(partition.defaults, required, None)
         if not (given.get(key) or resources.get(required) or has_default or value_in_environment(required, os.environ)):
-            return Finding("note", subject, f"not tried, as it requires {required}. Pass {'.'.join(key)}=VALUE.")
+            return CheckResult("note", subject, f"not tried, as it requires {required}. Pass {'.'.join(key)}=VALUE.")
     try:
         trial = apply_overrides(Document(given.path, {"command": "true", "resources": resources}), overrides)
         plan = make_plan(trial, cluster, local=False)
@@ -69,36 +74,42 @@ def _try_partition(
         raise
     except (BadInput, SlurmError) as error:
         sentences = (line.strip().rstrip(".") for line in str(error).splitlines())
-        return Finding("error", subject, ". ".join(filter(None, sentences)).replace(":. ", ": ") + ".")
-    nodes, gpus = (
-        formatting.count(plan.job.resources.nodes, "node"),
-        formatting.count(plan.job.resources.gpus_per_node, "GPU"),
-    )
-    return Finding("ok", subject, f"sbatch would take a job of {nodes}, with {gpus} a node.")
+        return CheckResult("error", subject, ". ".join(filter(None, sentences)).replace(":. ", ": ") + ".")
+    nodes = formatting.count(plan.job.resources.nodes, "node")
+    gpus = formatting.count(plan.job.resources.gpus_per_node, "GPU")
+    return CheckResult("ok", subject, f"sbatch would take a job of {nodes}, with {gpus} a node.")
 
 
 def _smallest_job(partition: Partition) -> dict[str, object]:
     """What a job must add to the partition's defaults. It asks for a GPU where there are any, to try that request."""
-    limits, defaults = partition.limits, partition.defaults
+    limits = partition.limits
+    defaults = partition.defaults
     has_gpus = bool(limits.gpus_per_node or (partition.gpu_types and limits.gpus_per_node is None))
     needs_type = "gpu_type" in partition.require and not defaults.gpu_type
+    needs_time = "time" in partition.require and not defaults.time
     return {
         "nodes": max(defaults.nodes, limits.min_nodes or 1),
         "gpus_per_node": max(defaults.gpus_per_node, limits.min_gpus_per_node or 0, int(has_gpus)),
         "gpu_type": next(iter(partition.gpu_types), None) if needs_type else None,
-        "time": limits.time or "1h" if "time" in partition.require and not defaults.time else None,
+        "time": (limits.time or "1h") if needs_time else None,
     }
 
 
-def _check_locks(runs_dir: Path, nearest: Path, *, is_set: bool) -> Finding:
+def _check_locks(runs_dir: Path, existing_dir: Path, *, is_set: bool) -> CheckResult:
     try:
-        problem = lock_problem(nearest)
+        problem = lock_problem(existing_dir)
     except NoFlock as error:
-        return Finding("note", "runs_dir", f"{runs_dir} has no flock ({error}), so runs there use lock files.")
+        return CheckResult("note", "runs_dir", f"{runs_dir} has no flock ({error}), so runs there use lock files.")
     except OSError as error:
-        return Finding("error", "runs_dir", f"can't write to {nearest}: {error.strerror}. Set runs_dir to another.")
+        return CheckResult(
+            "error", "runs_dir", f"can't write to {existing_dir}: {error.strerror}. Set runs_dir to another."
+        )
     if problem:
-        return Finding("error", "runs_dir", f"{runs_dir}: {problem}. Keep runs on a file system with working locks.")
+        return CheckResult(
+            "error", "runs_dir", f"{runs_dir}: {problem}. Keep runs on a file system with working locks."
+        )
     if not is_set:
-        return Finding("ok", "runs_dir", f"not set, so runs lie in each job's workdir. Locks work here, in {runs_dir}.")
-    return Finding("ok", "runs_dir", f"locks work in {runs_dir}.")
+        return CheckResult(
+            "ok", "runs_dir", f"not set, so runs lie in each job's workdir. Locks work here, in {runs_dir}."
+        )
+    return CheckResult("ok", "runs_dir", f"locks work in {runs_dir}.")

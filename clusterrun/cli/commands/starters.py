@@ -16,7 +16,7 @@ _NOT_PART_OF_A_JOB = shutil.ignore_patterns("__pycache__", "clusterrun-runs", ".
 
 
 def ready_made_jobs() -> dict[str, Path]:
-    """Every folder of clusterrun.jobs that holds a job file, with that file."""
+    """The job file of each folder of clusterrun.jobs that has one, by the folder's name. job.yaml is preferred."""
     root = Path(str(resources.files("clusterrun.jobs")))
     jobs: dict[str, Path] = {}
     for path in sorted([*root.glob("*/*.yaml"), *root.glob("*/*/job.yaml")], key=lambda path: path.name != "job.yaml"):
@@ -32,6 +32,7 @@ def listing() -> str:
 
 
 def write_starter(path: Path) -> str:
+    """Writes a first job file, and returns what to tell the user."""
     text = (resources.files("clusterrun.cli.commands") / "starter.yaml").read_text(encoding="utf-8")
     path = write_output(path, text, default_name="job.yaml")
     return (
@@ -41,11 +42,13 @@ def write_starter(path: Path) -> str:
 
 
 def copy_job(name: str, target: Path | None) -> str:
+    """Copies a ready-made job's folder, and returns what to tell the user. It overwrites nothing."""
     jobs = ready_made_jobs()
     if name not in jobs:
         remedy = f"To name the file, write --output {name}." if name.endswith((".yaml", ".yml")) else ""
         raise BadInput(f"There is no ready-made job {name!r}.\nChoose from: {', '.join(jobs)}. {remedy}".strip())
-    source, target = jobs[name].parent, target or Path(name)
+    source = jobs[name].parent
+    target = target or Path(name)
     ignored = _NOT_PART_OF_A_JOB(source, [path.name for path in source.iterdir()])
     names = sorted(path.name for path in source.iterdir() if path.name not in ignored)
     if taken := [name for name in names if (target / name).exists()]:
@@ -57,11 +60,11 @@ def copy_job(name: str, target: Path | None) -> str:
     except OSError as error:
         raise BadInput(f"Can't write to {target}: {error.strerror}.\nName another folder with --output.") from None
     lines = [output.wrap(f"Copied {', '.join(names)} to {target}/. Start it with:")]
-    return "\n".join([*lines, f"  {_submit_command(target / jobs[name].name)}", *_needs(source)])
+    return "\n".join([*lines, f"  {_submit_command(target / jobs[name].name)}", *_missing_setup(source)])
 
 
 def _copy(source: Path, target: Path) -> None:
-    """Without the modes, which are read-only in many a shared installation."""
+    """Copies a file or a folder, but not its modes: in many a shared installation, they are read-only."""
     if source.is_file():
         shutil.copyfile(source, target)
     elif not _NOT_PART_OF_A_JOB(source.parent, [source.name]):
@@ -71,23 +74,29 @@ def _copy(source: Path, target: Path) -> None:
 
 
 def _summary(job_file: Path) -> str:
-    """The first sentence of its opening comment."""
-    first = job_file.read_text(encoding="utf-8").partition("\n")[0]
-    return first.lstrip("# ").partition(". ")[0].rstrip(".") + "." if first.startswith("#") else job_file.name
+    """The first sentence of a job file's opening comment, or else the file's name."""
+    first_line = job_file.read_text(encoding="utf-8").partition("\n")[0]
+    if not first_line.startswith("#"):
+        return job_file.name
+    sentence = first_line.lstrip("# ").partition(". ")[0]
+    return sentence.rstrip(".") + "."
 
 
 def _submit_command(job_file: Path) -> str:
-    return f"clusterrun submit {shlex.quote(str(job_file))}{' --local' * (not shutil.which('sbatch'))} --wait"
+    options = "--wait" if shutil.which("sbatch") else "--local --wait"
+    return f"clusterrun submit {shlex.quote(str(job_file))} {options}"
 
 
-def _needs(source: Path) -> list[str]:
+def _missing_setup(source: Path) -> list[str]:
+    """What the user must install or put on PATH before the job in `source` can run."""
     from clusterrun.optional_dependencies import install_command
 
     code = "".join(path.read_text(encoding="utf-8") for path in source.glob("*.py"))
     needs = []
     if "clusterrun.jobs" in code and (command := install_command("audio")):
         needs.append(f"First install the `audio` extra:\n  {command}")
-    ours, found = Path(sys.executable).parent, shutil.which("python")
-    if "clusterrun" in code and found and Path(found).parent != ours:
-        needs.append(f"The job's `python` must have clusterrun too:\n  export PATH={shlex.quote(str(ours))}:$PATH")
+    our_bin = Path(sys.executable).parent
+    python = shutil.which("python")
+    if "clusterrun" in code and python and Path(python).parent != our_bin:
+        needs.append(f"The job's `python` must have clusterrun too:\n  export PATH={shlex.quote(str(our_bin))}:$PATH")
     return needs

@@ -26,11 +26,13 @@ def print_partitions(cluster: Cluster, files: Sequence[Path]) -> None:
 
 def _partition_row(name: str, partition: Partition, is_default: bool) -> tuple[object, ...]:
     limits = partition.limits
-    notes = [
-        partition.description,
-        partition.gpu_types and f"gpu_type {' or '.join(partition.gpu_types)}",
-        partition.require and f"needs {', '.join(partition.require)}",
-    ]
+    notes = []
+    if partition.description:
+        notes.append(partition.description)
+    if partition.gpu_types:
+        notes.append(f"gpu_type {' or '.join(partition.gpu_types)}")
+    if partition.require:
+        notes.append(f"needs {', '.join(partition.require)}")
     return (
         f"{name}*" if is_default else name,
         limits.time or "-",
@@ -38,7 +40,7 @@ def _partition_row(name: str, partition: Partition, is_default: bool) -> tuple[o
         _span(limits.min_gpus_per_node, limits.gpus_per_node),
         limits.cpus_per_node or "-",
         limits.memory or "-",
-        "; ".join(note for note in notes if note),
+        "; ".join(notes),
     )
 
 
@@ -49,10 +51,14 @@ def _span(least: int | None, most: int | None) -> str:
 
 
 def _rules(policy: Policy) -> list[str]:
-    rules = [
-        policy.max_attempts is not None and f"at most {policy.max_attempts} attempts",
-        policy.max_retries is not None and f"at most {policy.max_retries} retries",
-        policy.max_idle is not None and f"idle for at most {format_duration(policy.max_idle)}",
-        set(policy.routes) != set(ROUTES) and f"recovery by {' or '.join(policy.routes) or 'no route'}",
-    ]
-    return [rule for rule in rules if rule]
+    """A phrase for each thing that the policy restricts."""
+    rules = []
+    if policy.max_attempts is not None:
+        rules.append(f"at most {policy.max_attempts} attempts")
+    if policy.max_retries is not None:
+        rules.append(f"at most {policy.max_retries} retries")
+    if policy.max_idle is not None:
+        rules.append(f"idle for at most {format_duration(policy.max_idle)}")
+    if set(policy.routes) != set(ROUTES):
+        rules.append(f"recovery by {' or '.join(policy.routes) or 'no route'}")
+    return rules

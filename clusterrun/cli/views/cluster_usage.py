@@ -20,7 +20,8 @@ _MOST_NODES = 10
 
 
 def print_usage(cluster: Cluster, *, since: str | None, by: str, as_json: bool) -> None:
-    start, folder = 0.0 if since is None else _moment(since), cluster.usage_dir
+    start = 0.0 if since is None else _parse_since(since)
+    folder = cluster.usage_dir
     if not folder:
         raise BadInput(
             "No cluster file sets usage_dir, so runs leave no summaries.\n"
@@ -31,7 +32,9 @@ def print_usage(cluster: Cluster, *, since: str | None, by: str, as_json: bool) 
     except OSError as error:
         raise BadInput(f"usage_dir is {folder}: {error.strerror}.\nRun `clusterrun cluster check`.") from None
 
-    groups, whole, nodes = totals_by(records, by), total(records), failing_nodes(records)
+    groups = totals_by(records, by)
+    whole = total(records)
+    nodes = failing_nodes(records)
     if as_json:
         report = {
             "version": 1,
@@ -54,7 +57,8 @@ def print_usage(cluster: Cluster, *, since: str | None, by: str, as_json: bool) 
         print(f"Skipped {formatting.count(skipped, 'file')}: {why}.", file=sys.stderr)
 
 
-def _moment(text: str) -> float:
+def _parse_since(text: str) -> float:
+    """The Unix time that `--since` names: a duration ago, or a date in ISO 8601."""
     with contextlib.suppress(ValueError, OverflowError):
         if text[-1:].isalpha() and not text.endswith("Z"):
             return time.time() - parse_duration(text)
