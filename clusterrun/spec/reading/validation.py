@@ -113,7 +113,8 @@ def _keys_under(model: type[BaseModel], section: Key) -> list[str]:
 
 def _unknown_key(model: type[BaseModel], document: Document, key: Key) -> str:
     """The message for a key that the model lacks, with a guess at what was meant."""
-    name, siblings = key[-1], _keys_under(model, key[:-1])
+    name = key[-1]
+    siblings = _keys_under(model, key[:-1])
     # Under `notify`, what YAML took for a key may be part of a secret URL, so only a plain word is quoted.
     if key[0] == "notify" and not re.fullmatch(r"[a-z_]{1,12}", name):
         return f"{document.origin(key)}: notify has an unknown key.\nChoose from: {', '.join(siblings)}."
