@@ -14,7 +14,7 @@ To add a key:
 4. Add a row to the table of keys in docs/job-file.md; a test fails until you do. Add a case to `READINGS` in
    tests/spec/test_job_file.py.
 5. Read it where it takes effect, from `plan.job`. The pure rules never see a plan: `runs/plans.py` copies keys into
-   their settings. Nor does a worker: `watchdog/launching.py` hands it what it needs.
+   their settings. Nor does a worker: `watchdog/attempt/launching.py` hands it what it needs.
 
 Overrides on the command line, suggestions for a misspelt key, `clusterrun schema` and plan.json follow from the field.
 """
