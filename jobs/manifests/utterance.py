@@ -12,11 +12,27 @@ class ManifestError(ValueError):
 
 
 class Place(NamedTuple):
+    """Where an utterance stands in its manifest, for messages."""
+
     file: str
     line: int
 
+    @property
+    def label(self) -> str:
+        return f"line {self.line}"
+
     def error(self, cause: str) -> ManifestError:
-        return ManifestError(f"{self.file}, line {self.line}: {cause}")
+        return ManifestError(f"{self.file}, {self.label}: {cause}")
+
+
+class EntryPlace(Place):
+    """A place in a JSON object or array. The parser tells no lines, so `line` counts the entries, from 1."""
+
+    __slots__ = ()
+
+    @property
+    def label(self) -> str:
+        return f"entry {self.line}"
 
 
 class Utterance(NamedTuple):
@@ -35,11 +51,12 @@ class Utterance(NamedTuple):
 
 
 def transcript(text: str | None) -> str | None:
-    """With single spaces, whatever kinds of white space and padding the manifest has."""
+    """The text with single spaces, whatever kinds of white space and padding the manifest has."""
     return None if text is None else " ".join(text.replace("\0", " ").split())
 
 
 def seconds(value: object, name: str, place: Place, *, may_be_zero: bool = False) -> float:
+    """A field's value as a finite number above zero. `name` is what an error calls the field."""
     try:
         number = math.nan if isinstance(value, bool) else float(value)  # type: ignore[arg-type]
     except (TypeError, ValueError):
