@@ -17,7 +17,8 @@ from clusterrun.records.batch import Batch
 from clusterrun.records.causes import Cause
 from clusterrun.records.decisions import Route, Shrink
 from clusterrun.records.heartbeat import Heartbeat
-from clusterrun.runs.files import append_line, read_json, write_json
+from clusterrun.runs.files import append_line, read_json, read_lines, write_json
+from clusterrun.runs.journal.encoding import decode, encode
 from clusterrun.runs.journal.store import Busy, Journal
 from clusterrun.runs.layout import AttemptDir, RunDir
 from clusterrun.runs.live.heartbeats import read_heartbeats, write_heartbeats
@@ -71,6 +72,15 @@ def test_a_write_that_is_cut_short_leaves_the_file_as_it_was(tmp_path):
 def test_every_line_of_the_journal_names_its_format(journal):
     journal.append(events.CancelRequested())
     assert [json.loads(line)["version"] for line in journal.run.journal.read_text().splitlines()] == [1, 1]
+
+
+def test_typed_events_are_written_as_the_very_bytes_that_the_release_wrote(tmp_path):
+    journals = list((Path(__file__).parents[1] / "release/pinned").rglob("journal.jsonl"))
+    assert len(journals) > 5
+    for number, released in enumerate(journals):
+        for line in read_lines(released):
+            append_line(tmp_path / str(number), encode(decode(line)))
+        assert (tmp_path / str(number)).read_bytes() == released.read_bytes()
 
 
 def count_up(run):
