@@ -44,6 +44,7 @@ _COMPILER_FILES = (
 )
 _LOADER_FILE = "torch/utils/data/dataloader.py"
 _TELLING_FILES = (*_COLLECTIVE_FILES, *_DDP_FILES, *_COMPILER_FILES, _LOADER_FILE)
+_MOST_FRAMES_SHOWN = 60
 _EXITS = (("multiprocessing/util.py", "_exit_function"), ("threading.py", "_shutdown"))
 
 
@@ -77,6 +78,10 @@ def classify(stack: Sequence[Frame]) -> tuple[Activity, str]:
     if collective and found is Activity.OTHER:
         found = Activity.COLLECTIVE
     return found, collective
+
+
+def format_stack(stack: Sequence[Frame]) -> str:
+    return "\n".join(f"{file}:{line} in {function}" for file, line, function in stack[:_MOST_FRAMES_SHOWN])
 
 
 def _outside_imports(stack: Sequence[Frame]) -> Sequence[Frame]:

@@ -12,32 +12,33 @@ import threading
 from typing import Any, Callable
 
 from . import oom
-from .agent import Agent
 from .imports import after_import
+from .state import ProbeState, default_group
+
+_GROUP_WAIT_SECONDS = 2
 
 
-def install_when_torch_loads(agent: Agent) -> None:
+def install_when_torch_loads(state: ProbeState) -> None:
     def install() -> None:
         try:
-            _install(agent, sys.modules["torch"])
+            _install(state, sys.modules["torch"])
         except Exception as error:
-            agent.stand_aside(error)
+            state.stand_aside(error)
 
-    if not agent.hooked:
-        agent.hooked = True
-        after_import("torch", install)
+    after_import("torch", install)
 
 
-def _install(agent: Agent, torch: Any) -> None:
-    oom.watch_device_errors(agent, torch)
-    _check_before_waits(agent)
+def _install(state: ProbeState, torch: Any) -> None:
+    oom.watch_device_errors(state, torch)
+    _check_before_waits(state)
+    _keep_groups_from_the_sampler(state)
     compiling = getattr(getattr(torch, "compiler", None), "is_compiling", bool)
     hooks = [
-        _count_backwards(agent, torch, compiling),
-        _count_optimizer_steps(agent, compiling),
-        _count_batches(agent, torch, compiling),
-        _count_saves(agent, torch),
-        _count_loads(agent, torch),
+        _count_backwards(state, torch, compiling),
+        _count_optimizer_steps(state, compiling),
+        _count_batches(state, torch, compiling),
+        _count_saves(state, torch),
+        _count_loads(state, torch),
         _only_makes_state,
     ]
     after_import("torch._dynamo", lambda: _hide_from_the_compiler(hooks))
@@ -50,57 +51,75 @@ def _hide_from_the_compiler(hooks: list[Callable[..., Any]]) -> None:
         skip_code(hook.__code__)  # type: ignore[misc]
 
 
-def _check_before_waits(agent: Agent) -> None:
+def _check_before_waits(state: ProbeState) -> None:
     """A wait for an event, a queue or a future overwrites errno, just where a program that gave up goes next."""
     original = threading.Condition.wait
 
     @functools.wraps(original)
     def wait(self: threading.Condition, timeout: float | None = None) -> bool:
-        agent.check_allocations()
+        state.check_allocations()
         return original(self, timeout)
 
     threading.Condition.wait = wait  # type: ignore[method-assign]
 
 
-def _count_backwards(agent: Agent, torch: Any, compiling: Callable[[], bool]) -> Callable[..., Any]:
+def _keep_groups_from_the_sampler(state: ProbeState) -> None:
+    """Make `destroy_process_group` wait until the sampler has let go of the group, so it never runs the destructor."""
+    c10d: Any = sys.modules.get("torch.distributed.distributed_c10d")
+    original = getattr(c10d, "_update_default_pg", None)
+    if original is None:
+        return
+
+    @functools.wraps(original)
+    def update_default_group(*args: Any, **kwargs: Any) -> Any:
+        old_group = default_group()
+        result = original(*args, **kwargs)
+        if old_group is not None and state.using_group.acquire(timeout=_GROUP_WAIT_SECONDS):
+            state.using_group.release()
+        return result
+
+    c10d._update_default_pg = update_default_group
+
+
+def _count_backwards(state: ProbeState, torch: Any, compiling: Callable[[], bool]) -> Callable[..., Any]:
     original = torch.autograd.backward
 
     @functools.wraps(original)
     def backward(*args: Any, **kwargs: Any) -> Any:
         # Activation checkpointing calls backward inside backward.
-        if compiling() or agent.in_backward:
+        if compiling() or state.in_backward:
             return original(*args, **kwargs)
-        if not agent.is_open:
-            agent.open()
-        if not agent.slot.backwards_begun:  # or the steps of a rank that dies before a sample would count as another's
-            agent.find_rank()
-        agent.check_allocations()
-        agent.thread = threading.get_ident()
-        agent.in_backward = True
-        agent.slot.backwards_begun += 1
+        if not state.is_open:
+            state.open()
+        if not state.slot.backwards_begun:  # or the steps of a rank that dies before a sample would count as another's
+            state.find_rank()
+        state.check_allocations()
+        state.thread = threading.get_ident()
+        state.in_backward = True
+        state.slot.backwards_begun += 1
         try:
             result = original(*args, **kwargs)
         except Exception as error:
             if oom.is_oom(error):
-                agent.saw_oom(oom.describe(error))
+                state.saw_oom(oom.describe(error))
             raise
         finally:
-            agent.in_backward = False
-        agent.slot.backwards += 1
+            state.in_backward = False
+        state.slot.backwards += 1
         return result
 
     torch.autograd.backward = backward
     return backward
 
 
-def _count_optimizer_steps(agent: Agent, compiling: Callable[[], bool]) -> Callable[..., Any]:
+def _count_optimizer_steps(state: ProbeState, compiling: Callable[[], bool]) -> Callable[..., Any]:
     counted_at = 0
 
     def after_step(*_: Any) -> None:
         nonlocal counted_at
         if compiling():
             return
-        slot = agent.slot
+        slot = state.slot
         if not slot.steps and _only_makes_state():
             return
         # Two optimizers that follow one backward pass make one step.
@@ -123,7 +142,7 @@ def _only_makes_state() -> bool:
     return frame is not None
 
 
-def _count_batches(agent: Agent, torch: Any, compiling: Callable[[], bool]) -> Callable[..., Any]:
+def _count_batches(state: ProbeState, torch: Any, compiling: Callable[[], bool]) -> Callable[..., Any]:
     iterator = torch.utils.data.dataloader._BaseDataLoaderIter
     original = iterator.__next__
 
@@ -131,28 +150,28 @@ def _count_batches(agent: Agent, torch: Any, compiling: Callable[[], bool]) -> C
     def next_batch(self: Any) -> Any:
         if compiling():
             return original(self)
-        agent.check_allocations()
-        agent.slot.loader_workers = getattr(self, "_num_workers", 0)
+        state.check_allocations()
+        state.slot.loader_workers = getattr(self, "_num_workers", 0)
         batch = original(self)
-        agent.slot.batches += 1
+        state.slot.batches += 1
         return batch
 
     iterator.__next__ = next_batch
     return next_batch
 
 
-def _count_saves(agent: Agent, torch: Any) -> Callable[..., Any]:
+def _count_saves(state: ProbeState, torch: Any) -> Callable[..., Any]:
     """Saves and loads tell whether a restart carries on where the last attempt ended."""
     original = torch.save
 
     @functools.wraps(original)
     def save(*args: Any, **kwargs: Any) -> Any:
-        agent.slot.saving += 1  # a planned stop waits for it
+        state.slot.saving += 1  # a planned stop waits for it
         try:
             result = original(*args, **kwargs)
         finally:
-            agent.slot.saving -= 1
-        agent.slot.saves += 1
+            state.slot.saving -= 1
+        state.slot.saves += 1
         return result
 
     # Under both names, or pickle would refuse the function as "not the same object".
@@ -160,13 +179,13 @@ def _count_saves(agent: Agent, torch: Any) -> Callable[..., Any]:
     return save
 
 
-def _count_loads(agent: Agent, torch: Any) -> Callable[..., Any]:
+def _count_loads(state: ProbeState, torch: Any) -> Callable[..., Any]:
     original = torch.load
 
     @functools.wraps(original)
     def load(*args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
-        agent.slot.loads += 1
+        state.slot.loads += 1
         return result
 
     torch.load = torch.serialization.load = load

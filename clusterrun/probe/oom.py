@@ -10,7 +10,7 @@ import sys
 import threading
 from typing import Any
 
-from .agent import Agent
+from .state import ProbeState
 
 _WORDS = re.compile(r"out of memory|can't allocate memory|not enough memory|_ALLOC(ATION)?_FAILED", re.IGNORECASE)
 # Such a size was read from a buffer that a failed collective left unfilled. No smaller batch would help.
@@ -19,51 +19,55 @@ _ABSURD = re.compile(ABSURD_SIZE)
 
 
 def describe(error: BaseException) -> str:
-    # Not str(error): that would run the program's code on the probe's thread.
-    message = error.args[0] if error.args and isinstance(error.args[0], str) else ""
-    return f"{type(error).__name__}: {' '.join(message[:500].split())}"
+    return description(type(error), _message(error))
 
 
 def is_oom(error: BaseException) -> bool:
-    if isinstance(error, MemoryError):
+    return means_oom(type(error), _message(error))
+
+
+def description(kind: type[BaseException], message: str) -> str:
+    return f"{kind.__name__}: {' '.join(message[:500].split())}"
+
+
+def means_oom(kind: type[BaseException], message: str) -> bool:
+    """Whether an exception of this kind and with this message says that memory ran out."""
+    if issubclass(kind, MemoryError):
         return True
-    text = describe(error)
-    says_so = "OutOfMemory" in type(error).__name__ or (isinstance(error, RuntimeError) and _WORDS.search(text))
+    text = description(kind, message)
+    says_so = "OutOfMemory" in kind.__name__ or (issubclass(kind, RuntimeError) and _WORDS.search(text))
     return bool(says_so) and not _ABSURD.search(text)
 
 
-def watch_device_errors(agent: Agent, torch: Any) -> None:
+def _message(error: BaseException) -> str:
+    # Not str(error), which can run the program's code.
+    return error.args[0] if error.args and isinstance(error.args[0], str) else ""
+
+
+def watch_device_errors(state: ProbeState, torch: Any) -> None:
     """Torch makes an instance of one of these for every device allocation that fails, caught or not."""
     # The second is for allocations outside torch's own allocator, such as a new context's or a kernel's code.
     for kind in getattr(torch.cuda, "OutOfMemoryError", None), getattr(torch, "AcceleratorError", None):
         if kind is not None:
-            _watch_instances(agent, kind)
+            _watch_instances(state, kind)
 
 
-def _watch_instances(agent: Agent, kind: Any) -> None:
+def _watch_instances(state: ProbeState, kind: Any) -> None:
     original = kind.__init__
 
     def __init__(self: BaseException, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
         if is_oom(self):
-            agent.saw_oom(describe(self))
+            state.saw_oom(describe(self))
 
     kind.__init__ = __init__
-
-
-def handled_exception(thread: int | None) -> BaseException | None:
-    """The exception whose `except` or `finally` block a thread is in. Python 3.10 and later can tell."""
-    current: Any = getattr(sys, "_current_exceptions", dict)
-    held = current().get(thread)
-    error: BaseException | None = held[1] if isinstance(held, tuple) else held
-    return error
 
 
 class HostAllocations:
     """Torch's CPU allocator raises a plain RuntimeError, which no hook sees. It does leave ENOMEM in errno."""
 
-    def __init__(self, agent: Agent) -> None:
-        self._agent = agent
+    def __init__(self, state: ProbeState) -> None:
+        self._state = state
         self._errno = ctypes.c_int(0)
         locate = getattr(ctypes.CDLL(None), "__errno_location", None)
         # Only the main thread's errno is sure to outlive us.
@@ -76,12 +80,12 @@ class HostAllocations:
     def check(self) -> None:
         failed = self._errno.value == errno.ENOMEM
         if failed and not self._reported:
-            slot = self._agent.slot
+            slot = self._state.slot
             # CUDA probes the address space, which fails harmlessly; its own errors are seen by their class.
             # The driver starts, as in is_available(), before torch counts CUDA as initialised.
             harmless = cuda_in_use() or (self._has_cuda_driver and not slot.steps)
             if not harmless and slot.oom_progress != slot.progress:
-                self._agent.saw_oom("an allocation of host memory failed (ENOMEM)")
+                self._state.saw_oom("an allocation of host memory failed (ENOMEM)")
         self._reported = failed
 
 

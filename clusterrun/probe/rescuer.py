@@ -2,40 +2,35 @@
 
 from __future__ import annotations
 
-import _thread
 import queue
-import signal
 
-from .agent import Agent
+from .side_threads import SideThread
+from .state import ProbeState
 
 
-def stand_by(agent: Agent) -> None:
+def stand_by(state: ProbeState) -> None:
     """Return once the thread runs: by the time of a hang there may be no memory for one."""
     # The worker may have injected an older probe, which lacks the field and starts a thread of its own.
-    if getattr(agent, "rescue_requests", False) is None:
+    if getattr(state, "rescue_requests", False) is None:
         requests: queue.SimpleQueue[int] = queue.SimpleQueue()
-        running: queue.SimpleQueue[None] = queue.SimpleQueue()
-        _thread.start_new_thread(_serve, (agent, requests, running))
-        running.get()
-        agent.rescue_requests = requests
+        SideThread(lambda thread: _serve(thread, state, requests))
+        state.rescue_requests = requests
 
 
-def ask(agent: Agent, request: int) -> None:
-    if agent.rescue_requests is None:
-        _answer(agent, request)
+def ask(state: ProbeState, request: int) -> None:
+    if state.rescue_requests is None:
+        _answer(state, request)
     else:
-        agent.rescue_requests.put(request)
+        state.rescue_requests.put(request)
 
 
-def _serve(agent: Agent, requests: queue.SimpleQueue[int], running: queue.SimpleQueue[None]) -> None:
-    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # signals are the program's
-    running.put(None)
+def _serve(thread: SideThread, state: ProbeState, requests: queue.SimpleQueue[int]) -> None:
     while True:
-        _answer(agent, requests.get())
+        _answer(state, thread.rest(requests.get))
 
 
-def _answer(agent: Agent, request: int) -> None:
-    slot, save = agent.slot, agent.rescue
+def _answer(state: ProbeState, request: int) -> None:
+    slot, save = state.slot, state.rescue
     try:
         if save is None:
             slot.write("rescue_failure", "its training loop has ended")

@@ -1,117 +1,113 @@
-"""A side thread that looks at the training thread's stack ten times a second, and answers the worker."""
+"""A side thread that looks at the training thread ten times a second.
+
+The hooks count what happens once a step. The sampler adds what they can't see: what the rank is doing now, whether its
+stack still changes, and which exception it is handling. It writes that into the slot, and passes the worker's requests
+for a rescue on to the rescue thread. It reads the program only through `snapshots`, so it never holds a frame.
+"""
 
 from __future__ import annotations
 
-import _thread
 import contextlib
-import gc
-import signal
-import sys
 import threading
 import time
-import traceback
-from types import FrameType
 
-from . import oom, rescuer
-from .activity import AUTOGRAD_FILES, GRADIENT_SYNC, IN_STEP, MODULE_FILE, Activity, Frame, classify
-from .agent import Agent, default_group
+from . import oom, rescuer, snapshots
+from .activity import AUTOGRAD_FILES, GRADIENT_SYNC, IN_STEP, MODULE_FILE, Activity, classify, format_stack
+from .side_threads import SideThread
+from .state import ProbeState, default_group
 
 PERIOD_SECONDS = 0.1
-_STILL_AFTER = 3  # samples without progress, before the costlier details are worth gathering
-_FROZEN_AFTER = 20
+_STALLED_AFTER_SAMPLES = 3  # without progress; only then are the costlier details worth gathering
+_FROZEN_AFTER_SAMPLES = 20
 _MOST_STACKS = 100_000
-_MOST_FRAMES = 60
+_MODULE_CALL = "_call_impl"
+_GRADIENT_CALL = "grad"
 
 
-def start(agent: Agent) -> None:
-    agent.check_allocations = oom.HostAllocations(agent).check
-    # Not threading.Thread: programs that list or join their threads must not find ours.
-    _thread.start_new_thread(_Sampler(agent).run, ())
+def start(state: ProbeState) -> None:
+    state.check_allocations = oom.HostAllocations(state).check
+    reason = snapshots.why_unreadable()
+    if reason:
+        state.note(f"The probe reads no stacks, because {reason}. A hang may take until pause_timeout to be noticed.")
+    SideThread(_Sampler(state).run)
 
 
 class _Sampler:
-    def __init__(self, agent: Agent) -> None:
-        self.agent = agent
+    def __init__(self, state: ProbeState) -> None:
+        self.state = state
         self.progress = -1
-        self.still = 0
-        self.stacks: set[int] = set()
-        self.place = (0, 0)
-        self.frozen = 0
+        self.samples_since_progress = 0
+        self.stacks_since_progress: set[int] = set()
+        self.place = (0, 0)  # the last stack's hash, and its instruction
+        self.samples_in_place = 0
         self.rescues_begun = 0
 
-    def run(self) -> None:
-        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # signals are the program's
+    def run(self, thread: SideThread) -> None:
         last = time.monotonic()
-        while self.agent.slot.read("activity") != Activity.UNSEEN.value:
-            time.sleep(PERIOD_SECONDS)
+        while not self.state.stands_aside:
+            thread.rest(time.sleep, PERIOD_SECONDS)
             now = time.monotonic()
             try:
                 # Memory is short at just the moments that matter most.
                 with contextlib.suppress(MemoryError):
                     self.sample(round(1000 * (now - last)))
+                with contextlib.suppress(MemoryError):
                     self.pass_on_rescue()
             except Exception as error:
-                self.agent.stand_aside(error)
+                self.state.stand_aside(error)
             last = now
 
+    @property
+    def stalled(self) -> bool:
+        return self.samples_since_progress >= _STALLED_AFTER_SAMPLES
+
     def sample(self, elapsed_ms: int) -> None:
-        agent, slot = self.agent, self.agent.slot
-        frames = _current_frames()
-        frame = frames.get(agent.thread) or frames.get(threading.main_thread().ident)
-        del frames  # a frame that we hold keeps its tensors alive
-        instruction = frame.f_lasti if frame else 0
-        stack = self.walk(frame)
-        del frame
-        agent.check_allocations()
-        activity, call = classify(stack)
-        if call == GRADIENT_SYNC and self.still >= _STILL_AFTER and _any_thread_compiles():
-            activity, call = Activity.COMPILE, ""
-        if agent.finalising and activity is Activity.OTHER:
-            activity = Activity.EXITING
-        elif activity is Activity.OTHER and slot.inside_step:
-            activity = Activity.STEP
-        if slot.read("activity") == Activity.UNSEEN.value:
+        state = self.state
+        slot = state.slot
+        stack = self.read_stack()
+        self.count_passes(stack)
+        state.check_allocations()
+        activity, call = self.activity_of(stack)
+        if state.stands_aside:
             return
         slot.write("activity", activity.value)
         slot.write("call", call)
-        self.tally(activity, call, elapsed_ms)
-        agent.find_rank()
-
-        if slot.progress != self.progress:
-            self.progress, self.still = slot.progress, 0
-            self.stacks.clear()
-            slot.write("stack", "")
-        self.still += 1
-        key = hash(tuple(stack))
-        if key not in self.stacks and len(self.stacks) < _MOST_STACKS:
-            self.stacks.add(key)
-            slot.new_stacks += 1
-        self.frozen = self.frozen + 1 if (key, instruction) == self.place and self.still > 1 else 0
-        self.place = key, instruction
-        slot.frozen_on_cuda = self.frozen >= _FROZEN_AFTER and oom.cuda_in_use()
-        self.look_at_handled_exception()
-        if self.still >= _STILL_AFTER:
-            slot.write("stack", format_stack(stack))
-            self.count_collectives()
+        self.add_time(activity, call, elapsed_ms)
+        self.track_movement(stack)
+        self.look_at_handled_error()
+        if self.stalled:
+            slot.write("stack", format_stack(stack.frames))
+        self.look_at_process_group()
         slot.samples += 1
 
-    def walk(self, frame: FrameType | None) -> list[Frame]:
-        stack = []
-        new_forward = False
-        while frame is not None:
-            file, function = frame.f_code.co_filename, frame.f_code.co_name
-            stack.append((file, frame.f_lineno or 0, function))
-            if function == "_call_impl" and file.endswith(MODULE_FILE):
-                new_forward |= _met_for_the_first_time(frame)
-            elif function == "grad" and file.endswith(AUTOGRAD_FILES) and not self.agent.slot.backwards_begun:
-                # A program that trains with autograd.grad alone has no other sign of a step.
-                self.agent.slot.backwards += _met_for_the_first_time(frame)
-            frame = frame.f_back
-        self.agent.slot.forwards += new_forward
-        return stack
+    def read_stack(self) -> snapshots.Stack:
+        """The training thread's stack, or the main thread's once that thread has ended."""
+        marked = frozenset({_MODULE_CALL} if self.state.slot.backwards_begun else {_MODULE_CALL, _GRADIENT_CALL})
+        stack = snapshots.stack_of(self.state.thread, marked)
+        return stack if stack.frames else snapshots.stack_of(threading.main_thread().ident, marked)
 
-    def tally(self, activity: Activity, call: str, elapsed_ms: int) -> None:
-        slot = self.agent.slot
+    def count_passes(self, stack: snapshots.Stack) -> None:
+        slot = self.state.slot
+        if any(function == _MODULE_CALL and file.endswith(MODULE_FILE) for file, function in stack.new_calls):
+            slot.forwards += 1
+        for file, function in stack.new_calls:
+            # A program that trains with autograd.grad alone has no other sign of a step.
+            if function == _GRADIENT_CALL and file.endswith(AUTOGRAD_FILES):
+                slot.backwards += 1
+
+    def activity_of(self, stack: snapshots.Stack) -> tuple[Activity, str]:
+        activity, call = classify(stack.frames)
+        if call == GRADIENT_SYNC and self.stalled and _any_thread_compiles():
+            return Activity.COMPILE, ""
+        if activity is Activity.OTHER and self.state.finalising:
+            return Activity.EXITING, call
+        if activity is Activity.OTHER and self.state.slot.inside_step:
+            return Activity.STEP, call
+        return activity, call
+
+    def add_time(self, activity: Activity, call: str, elapsed_ms: int) -> None:
+        """Put the time since the last sample down to what the rank is doing now. Start-up is left out."""
+        slot = self.state.slot
         if not slot.progress:
             return
         if call or activity is Activity.BACKWARD:
@@ -123,55 +119,58 @@ class _Sampler:
         else:
             slot.other_ms += elapsed_ms
 
-    def look_at_handled_exception(self) -> None:
-        slot = self.agent.slot
-        error = oom.handled_exception(self.agent.thread)
-        slot.write("handling", oom.describe(error) if isinstance(error, Exception) else "")
-        if error is not None and oom.is_oom(error):
-            # A program may go on training inside its `except` block: that is one error, not one a step.
-            if not getattr(error, "_clusterrun_seen", False):
-                self.agent.saw_oom(oom.describe(error))
-            error._clusterrun_seen = True  # type: ignore[attr-defined]
+    def track_movement(self, stack: snapshots.Stack) -> None:
+        """Tell a rank that reaches new code from one that goes round a loop, or stays at one instruction."""
+        slot = self.state.slot
+        if slot.progress != self.progress:
+            self.progress = slot.progress
+            self.samples_since_progress = 0
+            self.stacks_since_progress.clear()
+            slot.write("stack", "")
+        self.samples_since_progress += 1
 
-    def count_collectives(self) -> None:
-        # This count includes DDP's own collectives, which never pass through Python. Some backends keep none.
-        with contextlib.suppress(RuntimeError, AttributeError):
-            self.agent.slot.collectives = default_group()._get_sequence_number_for_group()
+        key = hash(tuple(stack.frames))
+        if key not in self.stacks_since_progress and len(self.stacks_since_progress) < _MOST_STACKS:
+            self.stacks_since_progress.add(key)
+            slot.new_stacks += 1
+
+        place = (key, stack.instruction)
+        if stack.frames and place == self.place and self.samples_since_progress > 1:
+            self.samples_in_place += 1
+        else:
+            self.samples_in_place = 0
+        self.place = place
+        slot.frozen_on_cuda = self.samples_in_place >= _FROZEN_AFTER_SAMPLES and oom.cuda_in_use()
+
+    def look_at_handled_error(self) -> None:
+        state = self.state
+        error = snapshots.error_handled_by(state.thread)
+        if error is None or not issubclass(error.kind, Exception):
+            state.slot.write("handling", "")
+            return
+        description = oom.description(error.kind, error.message)
+        state.slot.write("handling", description)
+        # A program may go on training inside its `except` block: that is one error, not one for each step.
+        if oom.means_oom(error.kind, error.message) and not snapshots.mark_as_seen(error, state.thread):
+            state.saw_oom(description)
+
+    def look_at_process_group(self) -> None:
+        """The sampler's only calls into torch. The lock makes a program that destroys its group wait for them."""
+        with self.state.using_group:
+            self.state.find_rank()
+            if self.stalled:
+                # This count includes DDP's own collectives, which never pass through Python. Some backends keep none.
+                with contextlib.suppress(RuntimeError, AttributeError):
+                    self.state.slot.collectives = default_group()._get_sequence_number_for_group()
 
     def pass_on_rescue(self) -> None:
-        request = self.agent.slot.rescues_requested
+        request = self.state.slot.rescues_requested
         if request != self.rescues_begun:
-            rescuer.ask(self.agent, request)
+            rescuer.ask(self.state, request)
             self.rescues_begun = request
 
 
-def format_stack(stack: list[Frame]) -> str:
-    return "\n".join(f"{file}:{line} in {function}" for file, line, function in stack[:_MOST_FRAMES])
-
-
 def _any_thread_compiles() -> bool:
-    """On a GPU the backward pass, and so its compilation, runs on autograd's thread while the program's waits."""
-    frames = _current_frames()
-    del frames[threading.get_ident()]  # or this frame would hold itself, and with it the others' tensors
-    stacks = (
-        [(f.f_code.co_filename, 0, f.f_code.co_name) for f, _ in traceback.walk_stack(top)] for top in frames.values()
-    )
+    """Whether any thread is in a compiler. On a GPU, a backward pass is compiled on autograd's own thread."""
+    stacks = (snapshots.stack_of(thread).frames for thread in snapshots.thread_ids())
     return any(classify(stack)[0] is Activity.COMPILE for stack in stacks)
-
-
-def _met_for_the_first_time(frame: FrameType) -> bool:
-    """Frames reuse addresses, and keeping one would keep its tensors. So mark it, in a flag that only tracers read."""
-    fresh, frame.f_trace_lines = frame.f_trace_lines, False
-    return fresh
-
-
-def _current_frames() -> dict[int | None, FrameType]:
-    # In Python 3.11, a collection that starts inside this call can deadlock the interpreter.
-    pause = sys.version_info[:2] == (3, 11) and gc.isenabled()
-    if pause:
-        gc.disable()
-    try:
-        return sys._current_frames()  # type: ignore[return-value]
-    finally:
-        if pause:
-            gc.enable()

@@ -12,6 +12,7 @@ from typing import Mapping
 CHANNEL_VARIABLE = "CLUSTERRUN_CHANNEL"
 JOB_VARIABLE = "CLUSTERRUN_CHANNEL_JOB"
 SUFFIX = ".slot"
+STACK_DUMP_SUFFIX = ".stack"  # added to a slot's path
 NONE = -1
 
 _PROGRAM_WRITES = (

@@ -17,6 +17,7 @@ import torch.distributed as dist
 from torch.utils.data._utils import signal_handling
 
 from clusterrun.probe import program
+from clusterrun.probe.side_threads import SideThread
 
 from .messages import default_device
 from .notes import tell
@@ -122,10 +123,10 @@ def _set_worker_signal_handlers() -> None:
     _set_torchs_handlers()
     if hasattr(signal, "sigwaitinfo"):
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-        threading.Thread(target=_exit_when_the_parent_asks, daemon=True).start()
+        SideThread(_exit_when_the_parent_asks)
 
 
-def _exit_when_the_parent_asks() -> None:
-    while signal.sigwaitinfo({signal.SIGTERM}).si_pid != os.getppid():
+def _exit_when_the_parent_asks(thread: SideThread) -> None:
+    while thread.rest(signal.sigwaitinfo, {signal.SIGTERM}).si_pid != os.getppid():
         pass
     os._exit(0)

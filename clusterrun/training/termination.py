@@ -12,6 +12,7 @@ from collections.abc import Callable
 from types import FrameType
 
 from clusterrun.probe.program import PLANNED_STOP_STATUS
+from clusterrun.probe.side_threads import SideThread
 
 from .keeper import NotRescuable
 from .notes import tell
@@ -40,7 +41,7 @@ class Termination:
         if self._wakeup_before != -1:  # an event loop's, which needs it more
             signal.set_wakeup_fd(self._wakeup_before)
         Termination._active = self
-        threading.Thread(target=self._watch, args=(reader,), name="clusterrun-sigterm", daemon=True).start()
+        SideThread(lambda thread: self._watch(thread, reader))
 
     def close(self) -> None:
         self._closed.set()
@@ -62,13 +63,13 @@ class Termination:
         if callable(self._handler_before):
             self._handler_before(number, frame)
 
-    def _watch(self, reader: int) -> None:
+    def _watch(self, thread: SideThread, reader: int) -> None:
         with os.fdopen(reader, "rb", buffering=0) as signals:
-            while (number := signals.read(1)) != bytes([signal.SIGTERM]):
+            while (number := thread.rest(signals.read, 1)) != bytes([signal.SIGTERM]):
                 if number in (b"", bytes([_CLOSE])):
                     return
             self.requested = True
-            if not self._closed.wait(_BOUNDARY_SECONDS) and self._rescue_when_safe():
+            if not thread.rest(self._closed.wait, _BOUNDARY_SECONDS) and self._rescue_when_safe():
                 for stream in sys.stdout, sys.stderr:
                     with contextlib.suppress(Exception):
                         stream.flush()

@@ -11,9 +11,7 @@ from pathlib import Path
 import psutil
 
 from clusterrun.probe import slot as slots
-from clusterrun.probe.activity import Activity, classify
-from clusterrun.probe.agent import STACK_DUMP_SUFFIX
-from clusterrun.probe.sampler import format_stack
+from clusterrun.probe.activity import Activity, classify, format_stack
 from clusterrun.worker import stacks
 
 _SAMPLER_SILENT_SECONDS = 0.5
@@ -46,7 +44,7 @@ class Probed:
 
     @property
     def dump(self) -> Path:
-        return self.path.with_name(self.path.name + STACK_DUMP_SUFFIX)
+        return self.path.with_name(self.path.name + slots.STACK_DUMP_SUFFIX)
 
     @property
     def trains(self) -> bool:

@@ -50,5 +50,5 @@ def from_faulthandler(pid: int, signal_number: int, dump: Path) -> list[Frame]:
 
 def _main_thread(stacks: list[list[Frame]]) -> list[Frame]:
     """The one that the interpreter started: others begin in `threading`, or in the probe."""
-    mains = [s for s in stacks if s and not s[-1][0].endswith(("threading.py", "probe/sampler.py"))]
+    mains = [s for s in stacks if s and not s[-1][0].endswith(("threading.py", "probe/side_threads.py"))]
     return max(mains, key=len, default=[])

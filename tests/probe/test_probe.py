@@ -1,33 +1,11 @@
 """The probe in a program's own interpreter, loaded as a worker loads it."""
 
 import json
-import os
-import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
-import clusterrun.probe
-from clusterrun.probe import slot as slots
 from clusterrun.probe.durations import format_duration, parse_duration
-
-BOOT = Path(clusterrun.probe.__file__).with_name("boot")
-
-
-def run(code, tmp_path, *, python=(sys.executable,), probed=True, path=()):
-    """The program's result, and the slots that it left."""
-    channel = tmp_path / "channel"
-    channel.mkdir(exist_ok=True)
-    env = {"CLUSTERRUN_CHANNEL": str(channel), "PYTHONPATH": os.pathsep.join(map(str, [BOOT, *path]))}
-    (tmp_path / "program.py").write_text(code)
-    done = subprocess.run(
-        [*python, "program.py"], cwd=tmp_path, env=os.environ | (env if probed else {}), capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    return done, [slots.Slot.from_buffer_copy(file.read_bytes()) for file in sorted(channel.glob("*.slot"))]
-
+from tests.probe.programs import python_of, run
 
 EVERYTHING = """
 import importlib.util, json, pickle, random, threading, warnings
@@ -171,12 +149,6 @@ while program._agent.slot.read("activity") != "step":
     assert slot.read("activity") == "exiting"
 
 
-def oldest_python():
-    candidates = [*Path.home().glob(".pyenv/versions/3.8*/bin/python"), *filter(None, [shutil.which("python3.8")])]
-    working = [path for path in candidates if subprocess.run([path, "-V"], capture_output=True).returncode == 0]
-    return working[0] if working else pytest.skip("needs Python 3.8")
-
-
 def test_it_loads_in_python_3_8_without_clusterrun(tmp_path):
     code = """
 import importlib, importlib.util, time
@@ -187,7 +159,7 @@ with program.phase("scoring", timeout="1h30m"):
     while not program._agent.slot.stack:
         time.sleep(0.01)
 """
-    done, (slot,) = run(code, tmp_path, python=[oldest_python(), "-B"])
+    done, (slot,) = run(code, tmp_path, python=python_of("3.8"))
     assert (done.stderr, slot.position) == ("", 7)
     assert "program.py" in slot.read("stack")
 

@@ -1,0 +1,79 @@
+"""What the probe knows about its process. The hooks, the sampler and the rescue thread all read and write this."""
+
+from __future__ import annotations
+
+import _thread
+import contextlib
+import queue
+import sys
+import threading
+from typing import Any, Callable
+
+from . import slot as slots
+from .activity import Activity
+
+
+class ProbeState:
+    """The clusterrun that the program imports may be of another release and uses this too, so its names stay."""
+
+    def __init__(self) -> None:
+        self.check_allocations: Callable[[], None] = lambda: None
+        self._reset()
+
+    def _reset(self) -> None:
+        self.slot = slots.blank()
+        self.is_open = False
+        self.thread = threading.main_thread().ident  # the one that trains
+        self.in_backward = False
+        self.finalising = False
+        self.rescue: Callable[[], None] | None = None
+        self.rescue_requests: queue.SimpleQueue[int] | None = None
+        self.metrics: dict[str, float] = {}
+        self.using_group = _thread.allocate_lock()  # held while the sampler has a reference to the process group
+
+    def open(self) -> None:
+        """Become visible to the worker."""
+        raise NotImplementedError
+
+    @property
+    def stands_aside(self) -> bool:
+        return self.slot.read("activity") == Activity.UNSEEN.value
+
+    def stand_aside(self, error: BaseException) -> None:
+        """Give up watching, and leave the program running: an unseen program is never killed for lack of steps."""
+        message = f"The probe failed ({type(error).__name__}: {error}), so hangs in this process go unnoticed."
+        self.note(message)
+        self.slot.write("activity", Activity.UNSEEN.value)
+        with contextlib.suppress(Exception):
+            print(f"clusterrun: {message}", file=sys.stderr, flush=True)
+
+    def note(self, text: str) -> None:
+        """Put a sentence in the run's journal, unless it is there already."""
+        notes = self.slot.read("notes")
+        line = " ".join(text.split())
+        if line not in notes:
+            self.slot.write("notes", f"{notes}{line}\n")
+
+    def find_rank(self) -> None:
+        """Take the rank and the world size from the default process group, once there is one."""
+        slot = self.slot
+        group = None if slot.world_size else default_group()
+        if group is not None:
+            with contextlib.suppress(RuntimeError, AttributeError):
+                slot.rank = group.rank()
+                slot.world_size = group.size()
+
+    def saw_oom(self, description: str) -> None:
+        """Record an out-of-memory error. Several sources may report the same one, so one is counted for each step."""
+        slot = self.slot
+        if slot.oom_progress != slot.progress:
+            slot.oom_progress = slot.progress
+            slot.ooms += 1
+        slot.oom_passes = slot.passes
+        slot.write("oom", description)
+
+
+def default_group() -> Any:
+    """Torch's default process group, or None. This imports nothing."""
+    members = getattr(sys.modules.get("torch.distributed.distributed_c10d"), "GroupMember", None)
+    return getattr(members, "WORLD", None)
