@@ -1,0 +1,229 @@
+"""Watches one attempt, from the start of its workers until there is a reason to end it.
+
+Ten times a second it reads the heartbeats and asks, in this order: has the program finished, does something outside
+end it, has it crashed, does it hang? The answers come from `rules/`. This module gathers their input, and waits where
+the evidence is not all in yet. `ending.py` then saves what can be saved.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from clusterrun.backends.base import Tasks
+from clusterrun.probe.activity import Activity
+from clusterrun.probe.slot import NONE
+from clusterrun.records import events
+from clusterrun.records.attempt import Attempt, Diagnosis, Outcome
+from clusterrun.records.causes import Cause
+from clusterrun.records.heartbeat import Heartbeat
+from clusterrun.rules.deadlines import Deadlines
+from clusterrun.rules.diagnosis.crashes import diagnose_crash, diagnose_victims, unless_the_disk_was_full
+from clusterrun.rules.diagnosis.evidence import Evidence
+from clusterrun.rules.diagnosis.hangs import diagnose_hang
+from clusterrun.rules.diagnosis.signatures import Signatures
+from clusterrun.rules.progress import measure
+from clusterrun.rules.ranks import has_left, quit_on_sigterm
+from clusterrun.rules.saving import reached_step, saved_step
+from clusterrun.runs.live.orders import Launch
+from clusterrun.runs.live.progress import read_history, read_progress
+from clusterrun.runs.logs import TAIL_BYTES, read_log
+from clusterrun.runs.plans import timeouts_of
+from clusterrun.spec.plan import Plan
+from clusterrun.watchdog.allocation_watch import AllocationWatch
+from clusterrun.watchdog.attempt.ending import Ending
+from clusterrun.watchdog.attempt.reporter import Reporter
+from clusterrun.watchdog.attempt.workers import Workers
+from clusterrun.watchdog.owned_journal import OwnedJournal
+
+_PASS_SECONDS = 0.1
+_ANSWER_SECONDS = 5  # for a roll call after a crash, and for its culprit to follow its victims out
+_LAST_WORD_SECONDS = 65  # a heartbeat may take this long to show on NFS
+_LOG_BUDGET_BYTES = 16 * 2**20  # for all ranks together
+_RECENT_WORK_SECONDS = 5
+
+
+class LiveAttempt:
+    def __init__(self, plan: Plan, journal: OwnedJournal, watch: AllocationWatch, launch: Launch, tasks: Tasks) -> None:
+        self._journal = journal
+        self._allocation_watch = watch
+        self._tasks = tasks
+        self._folder = journal.run.attempt(launch.attempt)
+        self._only_reports = plan.job.recovery.via == "none"
+        self._signatures = Signatures((row.cause, row.pattern) for row in plan.site.signatures)
+        self.workers = Workers(self._folder, launch.nodes, launch.tasks_per_node)
+        self.ending = Ending(journal, watch, self.workers, tasks, launch, plan.job.checkpoint.timeout)
+        self._reporter = Reporter(self._folder, journal, watch)
+        self._deadlines = Deadlines(timeouts_of(plan), self.workers.tasks, self.workers.clock.now())
+        self._verdict = self._deadlines.observe(self.workers.clock.now(), [])
+        # The job as it last was with no rank failing or gone, and the ranks that were working then.
+        self._ranks_before_failure: Sequence[Heartbeat] = ()
+        self._working_before_failure: frozenset[tuple[int, int]] = frozenset()
+        # The last checkpoint with a step after it, which tells a routine one from one taken on a crash or a signal.
+        self._routine_checkpoint = NONE
+        self._left_alone: Diagnosis | None = None  # what was diagnosed under `via: none`
+
+    def watch(self) -> Diagnosis | None:
+        """Returns why the attempt must end, once what can be saved is saved. None if the program has finished."""
+        while True:
+            ranks = self.workers.poll()
+            if saved_step(ranks) < reached_step(ranks):
+                self._routine_checkpoint = saved_step(ranks)
+            if self._succeeded():
+                return self._last_report(None)
+            if planned := self._interruption():
+                return self._last_report(self._stop_as_planned(planned))
+            if self._crashed():
+                if (diagnosis := self._investigate_crash()) is None:
+                    continue
+                diagnosis = unless_the_disk_was_full(diagnosis, self._journal.disk_reserve.full)
+                if not self._only_reports or self._tasks.poll() is not None:
+                    return self._last_report(self._stop_after_fault(diagnosis))
+                self._leave_alone(diagnosis)
+            elif diagnosis := self._look_for_hang(ranks):
+                return self._last_report(self._stop_after_fault(diagnosis))
+            self._reporter.update(self.workers.clock.now(), self.workers.ranks, self._verdict)
+            self.workers.rest(_PASS_SECONDS)
+
+    def take_over(self, attempt: Attempt) -> Diagnosis | None:
+        """Like `watch`, for an attempt whose supervisor has died. Only under `via: none` may it run on."""
+        if progress := read_progress(self._folder):
+            self.workers.clock.skip(progress.seconds)
+            self._deadlines.forgive(self.workers.clock.now())
+            self._reporter.go_on_from(read_history(self._folder), progress, attempt.notes)
+        self._routine_checkpoint = saved_step(self.workers.poll())
+        if self._only_reports:
+            self._left_alone = attempt.diagnosis
+            return self.watch()
+        if self._succeeded():
+            return self._last_report(None)
+        if attempt.diagnosis and not attempt.diagnosis.cause.traits.routine:
+            return self._last_report(self._stop_after_fault(attempt.diagnosis))
+        why = self._interruption() or attempt.diagnosis or Diagnosis(Cause.KILLED, "its supervisor died")
+        return self._last_report(self._stop_as_planned(why))
+
+    def outcome(
+        self, earlier: Sequence[Attempt], diagnosis: Diagnosis | None, *, new_checkpoint: bool | None
+    ) -> Outcome:
+        now = self.workers.clock.now()
+        return measure(
+            self.workers.ranks,
+            earlier,
+            diagnosis.cause if diagnosis else None,
+            new_checkpoint=new_checkpoint,
+            seconds=now,
+            startup_seconds=self._reporter.first_step_at or 0.0,
+            unsaved_seconds=self._reporter.unsaved_seconds(now),
+        )
+
+    def _succeeded(self) -> bool:
+        """Exit status 0 is not enough: many programs exit with it when they are told to stop."""
+        ranks = self.workers.ranks
+        if self.workers.orders.end or any(rank.terminated or rank.stop_seen or quit_on_sigterm(rank) for rank in ranks):
+            return False
+        return all(code == 0 for code in self.workers.exit_codes())
+
+    def _interruption(self) -> Diagnosis | None:
+        ranks = self.workers.ranks
+        return self._allocation_watch.interruption(
+            saves=any(rank.cooperates or rank.saves for rank in ranks),
+            workers_signalled=any(rank.terminated for rank in ranks),
+        )
+
+    def _crashed(self) -> bool:
+        if self._tasks.poll() is not None:
+            return True
+        if self._left_alone:
+            return False
+        return any(rank.exit_code or rank.worker_lost or quit_on_sigterm(rank) for rank in self.workers.ranks)
+
+    def _look_for_hang(self, ranks: Sequence[Heartbeat]) -> Diagnosis | None:
+        now = self.workers.clock.now()
+        self._verdict = verdict = self._deadlines.observe(now, ranks, readable=self.workers.readable)
+        if not any(rank.handling or has_left(rank) for rank in ranks):
+            self._ranks_before_failure = ranks
+            self._working_before_failure = self._deadlines.worked_since(now - _RECENT_WORK_SECONDS)
+        if verdict.roll_call:
+            self.workers.order(roll_call=verdict.roll_call)
+        if self._left_alone and self._left_alone.hung and verdict.stalled_seconds == 0:
+            self._left_alone = None
+            self._journal.remark(events.Recovered())
+        if not verdict.hung or self._left_alone:
+            return None
+
+        waits_for_children = any(rank.activity is Activity.EXITING for rank in ranks)
+        if waits_for_children and not self.workers.orders.end_children and not self._only_reports:
+            text = "The program reached its end, but its child processes would not. Ended them."
+            self._journal.remark(events.Note(text))
+            self.workers.order(end_children=True)
+            self._deadlines.forgive(now)
+            return None
+        diagnosis = diagnose_hang(self._evidence(self.workers.nodes_of(verdict.silent_tasks)), verdict.describe())
+        if self._only_reports:
+            self._leave_alone(diagnosis)
+            return None
+        return diagnosis
+
+    def _investigate_crash(self) -> Diagnosis | None:
+        """None if, once the last heartbeats are in, it turns out not to be a crash."""
+        workers = self.workers
+        self._await_last_heartbeats()
+        give_up = workers.clock.now() + _ANSWER_SECONDS
+        while not (self._succeeded() or self._interruption()):
+            if diagnosis := diagnose_crash(self._evidence(workers.unanswered())):
+                return diagnosis
+            if workers.all_ended() or self._tasks.poll() is not None or workers.clock.now() > give_up:
+                # What killed the workers may be about to reach us too.
+                if not workers.all_ended() and workers.wait_until(lambda: self._allocation_watch.signalled, 1):
+                    return None
+                evidence = replace(self._evidence(workers.unanswered()), working=self._working_before_failure)
+                return diagnose_crash(evidence) or diagnose_victims(evidence, self._ranks_before_failure)
+            workers.rest(_PASS_SECONDS)
+            workers.poll()
+        return None
+
+    def _await_last_heartbeats(self) -> None:
+        workers = self.workers
+        self._journal.disk_reserve.check()
+        workers.order(roll_call=workers.orders.roll_call + 1)
+        exit_status = self._tasks.poll()
+        if exit_status is None:
+            workers.wait_until(lambda: not workers.unanswered() or self._tasks.poll() is not None, _ANSWER_SECONDS)
+        elif exit_status == 0 and not self._journal.disk_reserve.full and self._folder.launch.exists():
+            workers.wait_until(workers.all_ended, _LAST_WORD_SECONDS)  # each worker did write its last one
+        else:
+            workers.wait_until(workers.all_ended, 0.5)
+
+    def _evidence(self, silent: dict[int, str]) -> Evidence:
+        ranks = self.workers.ranks
+        marks: dict[int, int] = {}  # where several ranks share a log, the earliest
+        for rank in ranks:
+            marks[rank.task] = min(rank.log_mark, marks.get(rank.task, rank.log_mark))
+        share = max(4096, min(TAIL_BYTES, _LOG_BUDGET_BYTES // self.workers.tasks))
+        logs = {
+            task: read_log(self._folder.log(task), self._signatures, mark=mark, most_bytes=share)
+            for task, mark in sorted(marks.items())
+        }
+        return Evidence(ranks, logs, read_log(self._folder.workers_log, self._signatures), silent=silent)
+
+    def _leave_alone(self, diagnosis: Diagnosis) -> None:
+        self._left_alone = diagnosis
+        self.ending.record(diagnosis)
+
+    def _stop_after_fault(self, diagnosis: Diagnosis) -> Diagnosis:
+        saved_before = saved_step(self.workers.ranks) if diagnosis.hung else self._routine_checkpoint
+        self.ending.record(diagnosis)
+        self.ending.save_after_fault(saved_before)
+        return diagnosis
+
+    def _stop_as_planned(self, why: Diagnosis) -> Diagnosis | None:
+        self.ending.record(why)
+        self.ending.save_before_planned_stop(why.cause, self._routine_checkpoint, self._deadlines.longest_step)
+        return None if self._succeeded() else why
+
+    def _last_report(self, diagnosis: Diagnosis | None) -> Diagnosis | None:
+        """Write the final progress. A kill turns out to be SLURM's own, if its line has reached the log by now."""
+        if diagnosis and diagnosis.cause is Cause.KILLED:
+            diagnosis = self._allocation_watch.logged_ending() or diagnosis
+        self._reporter.update(self.workers.clock.now(), self.workers.ranks, self._verdict, last=True)
+        return diagnosis
