@@ -14,7 +14,7 @@ import os
 import signal
 import sys
 
-from . import hooks, sampler
+from . import hooks, sampler, sigterm
 from . import slot as slots
 from .activity import Activity
 from .state import ProbeState
@@ -50,6 +50,7 @@ class Agent(ProbeState):
             atexit.register(self._before_teardown)
             if not self._hooked:
                 self._hooked = True
+                sigterm.watch(self)
                 hooks.install_when_torch_loads(self)
         except Exception as error:
             self.stand_aside(error)

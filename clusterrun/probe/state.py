@@ -26,6 +26,7 @@ class ProbeState:
         self.thread = threading.main_thread().ident  # the one that trains
         self.in_backward = False
         self.finalising = False
+        self.sent_sigterm_to_self = False  # and its handler has yet to run
         self.rescue: Callable[[], None] | None = None
         self.rescue_requests: queue.SimpleQueue[int] | None = None
         self.metrics: dict[str, float] = {}

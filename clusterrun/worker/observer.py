@@ -1,4 +1,9 @@
-"""Turn the probe's slots, and what the system says about their processes, into heartbeats."""
+"""Turn the probe's slots, and what the system says about their processes, into heartbeats.
+
+Every process of the program that imports torch or clusterrun has a slot: ranks, but also launchers and helpers. The
+observer sorts them by rank, and combines each rank's as `probe/measurements.py` says. For a rank that lives, it adds
+what psutil and NVML report. In the other direction, it writes the supervisor's requests into the slots.
+"""
 
 from __future__ import annotations
 
@@ -8,23 +13,18 @@ import os
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import psutil
 
 from clusterrun.probe import slot as slots
 from clusterrun.probe.activity import Activity
+from clusterrun.probe.measurements import REPORTED, Combine, Measurement, When
 from clusterrun.records.heartbeat import Heartbeat
 from clusterrun.runs.live.orders import Orders
 from clusterrun.worker import gpus, tree
 from clusterrun.worker.cpu_io import EffortMeter
 from clusterrun.worker.probed import Probed
-
-_SUMMED = (
-    *("progress", "steps", "backwards_begun", "batches", "ooms", "saves", "loads"),
-    *("data_ms", "compute_ms", "sync_ms", "other_ms"),
-)
-_COPIED = ("pid", "phase_changes", "collectives", "passes", "new_stacks", "loader_workers", "rescues_answered")
-_HIGHEST = ("position", "total_position", "resumed_position", "saved_position")
 
 
 class _Rank:
@@ -33,7 +33,8 @@ class _Rank:
     def __init__(self) -> None:
         self.effort = EffortMeter()
         self.progress = 0
-        self.log_mark = self.log_size = 0
+        self.log_mark = 0
+        self.log_size = 0
         self.gpus: set[int] = set()
 
 
@@ -57,9 +58,11 @@ class Observer:
             heartbeat = replace(task, rank=rank, activity=Activity.EXITED)
             memory = self._ranks.setdefault(rank, _Rank())
             if members:
-                _copy_counters(heartbeat, members)
+                _copy_measurements(heartbeat, members, When.ALWAYS)
+                with contextlib.suppress(ValueError):  # there are none, or they are being written
+                    heartbeat.metrics = json.loads(members[0].slot.read("metrics"))
             if running and members and members[0].alive:
-                self._look_at_process(heartbeat, members[0], memory, devices, alone=len(groups) == 1)
+                self._look_at_process(heartbeat, members, memory, devices, alone=len(groups) == 1)
             elif running and not anyone_seen:
                 heartbeat.activity = Activity.UNSEEN
             if heartbeat.progress != memory.progress:
@@ -96,7 +99,10 @@ class Observer:
             del self._probed[name]
 
     def _by_rank(self, task: int) -> dict[int, list[Probed]]:
-        """The processes of each rank, the one that trains first. Launchers and loader workers import torch too."""
+        """The processes of each rank, with its main one first: one that lives, and of those one that trains.
+
+        Processes that know no rank count as the lowest one's, unless they are only the launcher of the ranks.
+        """
         groups: dict[int, list[Probed]] = {}
         for probed in self._probed.values():
             groups.setdefault(probed.slot.rank, []).append(probed)
@@ -111,8 +117,10 @@ class Observer:
         return dict(sorted(groups.items())) or {task: []}
 
     def _look_at_process(
-        self, heartbeat: Heartbeat, probed: Probed, memory: _Rank, devices: list[gpus.Gpu], *, alone: bool
+        self, heartbeat: Heartbeat, members: list[Probed], memory: _Rank, devices: list[gpus.Gpu], *, alone: bool
     ) -> None:
+        """Fill in what can be known only while the rank's main process lives."""
+        probed = members[0]
         slot = probed.slot
         stalled = heartbeat.progress == memory.progress
         stopped = probed.sampler_silent and probed.is_stopped()
@@ -120,10 +128,9 @@ class Observer:
             probed.sample_from_outside(stopped=stopped)
             heartbeat.holds_gil = not stopped
         heartbeat.activity = Activity.STOPPED if stopped else _activity(slot)
-        heartbeat.phase, heartbeat.phase_timeout = slot.read("phase"), slot.phase_timeout_ms / 1000
-        heartbeat.saving, heartbeat.rescuable_position = slot.saving > 0, slot.rescuable_position
+        _copy_measurements(heartbeat, members, When.ALIVE)
         if stalled:
-            heartbeat.stack, heartbeat.handling = slot.read("stack"), slot.read("handling")
+            _copy_measurements(heartbeat, members, When.STALLED)
             heartbeat.frozen_on_cuda = bool(slot.frozen_on_cuda) and not probed.sampler_silent
             heartbeat.gpu_spins = heartbeat.frozen_on_cuda and gpus.spins(slot.pid, devices, self._nvml.at_start)
         if stalled and not heartbeat.gpu_spins:  # a thread that waits for its GPU burns processor time
@@ -156,21 +163,26 @@ def _activity(slot: slots.Slot) -> Activity:
         return Activity.OTHER
 
 
-def _copy_counters(heartbeat: Heartbeat, members: list[Probed]) -> None:
-    slot = members[0].slot
-    for name in _SUMMED:
-        setattr(heartbeat, name, sum(getattr(member.slot, name) for member in members))
-    for name in _HIGHEST:
-        setattr(heartbeat, name, max(getattr(member.slot, name) for member in members))
-    for name in _COPIED:
-        setattr(heartbeat, name, getattr(slot, name))
-    heartbeat.started = slot.steps > 0
-    heartbeat.beats_only = slot.beats > 0 and not (slot.backwards_begun or slot.optimizer_steps)
-    heartbeat.oom, heartbeat.rescue_failure = slot.read("oom"), slot.read("rescue_failure")
-    heartbeat.oom_fresh = slot.oom_progress == slot.progress
-    heartbeat.oom_unanswered = heartbeat.oom_fresh and slot.oom_passes == slot.passes
-    heartbeat.cooperates, heartbeat.accumulates = bool(slot.cooperates), bool(slot.accumulates)
-    heartbeat.stop_seen = any(member.slot.stop_seen for member in members)
-    heartbeat.notes = tuple(dict.fromkeys(line for m in members for line in m.slot.read("notes").split("\n")[:-1]))
-    with contextlib.suppress(ValueError):
-        heartbeat.metrics = json.loads(slot.read("metrics"))
+def _copy_measurements(heartbeat: Heartbeat, members: list[Probed], when: When) -> None:
+    for measurement in REPORTED:
+        if measurement.when is when:
+            kind = type(getattr(heartbeat, measurement.name))  # the slot stores flags as integers
+            setattr(heartbeat, measurement.name, kind(_combined(measurement, members)))
+
+
+def _combined(measurement: Measurement, members: list[Probed]) -> Any:
+    def value_in(member: Probed) -> Any:
+        return member.slot.read(measurement.name) if measurement.text_bytes else getattr(member.slot, measurement.name)
+
+    match measurement.combine:
+        case Combine.SUM:
+            return sum(map(value_in, members))
+        case Combine.HIGHEST:
+            return max(map(value_in, members))
+        case Combine.TRAINER:
+            return value_in(next((member for member in members if member.slot.progress), members[0]))
+        case Combine.LINES:
+            # What follows the last newline is still being written.
+            return dict.fromkeys(line for member in members for line in value_in(member).split("\n")[:-1])
+        case _:
+            return value_in(members[0])

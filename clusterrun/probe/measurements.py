@@ -1,0 +1,121 @@
+"""Everything that the probe measures, in one table.
+
+An entry says how a measurement is stored in the slot, and how the worker makes a heartbeat's field of the same name out
+of the slots of a rank's processes. `slot.py` builds its struct from the table, and `worker/observer.py` fills in
+heartbeats from it. To add a measurement, add its entry here and, for the type checker, its field to `Heartbeat`.
+
+The worker and the program may be of different releases. So **a new stored entry goes at the end of `STORED`, and 0
+means that nothing was measured**: an older worker never maps it, and a newer worker reads 0 from an older slot.
+"""
+
+from __future__ import annotations
+
+import enum
+from typing import Any, Callable, NamedTuple
+
+NONE = -1
+
+
+class Combine(enum.Enum):
+    """How the values of a rank's processes become one. A rank may have a launcher, helpers and earlier stages."""
+
+    SUM = enum.auto()
+    HIGHEST = enum.auto()
+    MAIN = enum.auto()  # that of the main process: the one that trains, or else any that lives
+    TRAINER = enum.auto()  # that of the process that has made steps, even if a helper outlives it
+    LINES = enum.auto()  # the distinct lines of all
+
+
+class When(enum.Enum):
+    """When a heartbeat carries the measurement."""
+
+    ALWAYS = enum.auto()
+    ALIVE = enum.auto()  # while the main process lives
+    STALLED = enum.auto()  # while it lives and makes no progress
+
+
+class Measurement(NamedTuple):
+    name: str
+    combine: Combine | None = None  # None for one that is not copied into heartbeats
+    when: When = When.ALWAYS
+    initial: int = 0
+    text_bytes: int = 0  # for a text; anything else is stored as a 64-bit integer
+    formula: Callable[[Any], object] | None = None  # for one that is computed from the slot's other fields
+
+
+STORED = (
+    Measurement("pid", Combine.MAIN),
+    Measurement("rank", initial=NONE),  # until the environment or a process group tells
+    Measurement("world_size"),  # 0 until a process group exists
+    Measurement("beats"),
+    Measurement("backwards_begun", Combine.SUM),
+    Measurement("backwards"),
+    Measurement("optimizer_steps"),
+    Measurement("batches", Combine.SUM),
+    Measurement("loader_workers", Combine.MAIN),
+    Measurement("collectives", Combine.MAIN),
+    # A position is a step's number over the whole run, where the program says it.
+    Measurement("position", Combine.HIGHEST, initial=NONE),
+    Measurement("total_position", Combine.HIGHEST, initial=NONE),
+    Measurement("resumed_position", Combine.HIGHEST, initial=NONE),
+    Measurement("saved_position", Combine.HIGHEST, initial=NONE),
+    Measurement("rescuable_position", Combine.MAIN, When.ALIVE, initial=NONE),
+    Measurement("saves", Combine.SUM),
+    Measurement("loads", Combine.SUM),
+    Measurement("saving", Combine.MAIN, When.ALIVE),  # the saves that are under way
+    Measurement("cooperates", Combine.MAIN),  # it saves a checkpoint when asked to stop
+    Measurement("stop_seen", Combine.HIGHEST),
+    Measurement("accumulates", Combine.MAIN),
+    Measurement("inside_step"),
+    Measurement("phase_changes", Combine.MAIN),
+    Measurement("phase_timeout_ms"),
+    Measurement("ooms", Combine.SUM),
+    Measurement("oom_progress", initial=NONE),  # `progress` at the last out-of-memory error
+    Measurement("oom_passes"),  # and `passes`
+    Measurement("samples"),
+    Measurement("forwards"),  # forward passes that the sampler met, far fewer than were run
+    Measurement("new_stacks", Combine.MAIN),
+    Measurement("frozen_on_cuda"),
+    Measurement("dump_signal"),  # the signal at which the process dumps its stack, or 0
+    Measurement("rescues_answered", Combine.MAIN),
+    Measurement("data_ms", Combine.SUM),
+    Measurement("compute_ms", Combine.SUM),
+    Measurement("sync_ms", Combine.SUM),  # backward passes and collectives, in which a rank may wait for others
+    Measurement("other_ms", Combine.SUM),
+    Measurement("stop_requested"),  # written by the worker
+    Measurement("rescues_requested"),  # likewise
+    Measurement("activity", text_bytes=32),
+    Measurement("call", text_bytes=64),
+    Measurement("phase", Combine.MAIN, When.ALIVE, text_bytes=128),
+    Measurement("oom", Combine.MAIN, text_bytes=512),
+    Measurement("handling", Combine.MAIN, When.STALLED, text_bytes=512),
+    Measurement("rescue_failure", Combine.MAIN, text_bytes=512),
+    Measurement("metrics", text_bytes=1024),  # JSON
+    Measurement("notes", Combine.LINES, text_bytes=4096),
+    Measurement("stack", Combine.MAIN, When.STALLED, text_bytes=8192),
+    Measurement("sigterms"),  # from other processes, for which a Python handler ran
+    Measurement("steps_at_sigterm"),  # `steps` at the last of them
+)
+
+
+def _beats_only(slot: Any) -> bool:
+    return slot.beats > 0 and not (slot.backwards_begun or slot.optimizer_steps)
+
+
+def _steps_since_sigterm(slot: Any) -> int:
+    return max(0, int(slot.steps - slot.steps_at_sigterm)) if slot.sigterms else NONE
+
+
+COMPUTED = (
+    Measurement("progress", Combine.SUM, formula=lambda slot: slot.beats + slot.backwards + slot.optimizer_steps),
+    Measurement("steps", Combine.SUM, formula=lambda slot: slot.beats or slot.optimizer_steps or slot.backwards),
+    Measurement("passes", Combine.MAIN, formula=lambda slot: slot.batches + slot.forwards),
+    Measurement("started", Combine.MAIN, formula=lambda slot: slot.steps > 0),
+    Measurement("beats_only", Combine.MAIN, formula=_beats_only),
+    Measurement("oom_fresh", Combine.MAIN, formula=lambda slot: slot.oom_progress == slot.progress),
+    Measurement("oom_unanswered", Combine.MAIN, formula=lambda slot: slot.oom_fresh and slot.oom_passes == slot.passes),
+    Measurement("phase_timeout", Combine.MAIN, When.ALIVE, formula=lambda slot: slot.phase_timeout_ms / 1000),
+    Measurement("steps_since_sigterm", Combine.TRAINER, formula=_steps_since_sigterm),
+)
+
+REPORTED = tuple(measurement for measurement in STORED + COMPUTED if measurement.combine)
