@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 
 from benchmarks.results import Figure
-from clusterrun.training.batching import Batching
-from clusterrun.training.order import DataOrder, Position
+from clusterrun.training.data.batching import Batching
+from clusterrun.training.data.order import DataOrder, Position
 
 UTTERANCES, RANKS = 10_000_000, 64
 ORDERS = {

@@ -22,8 +22,8 @@ import torch.nn.functional as F
 from clusterrun.jobs.m5.train import M5, Clips
 from clusterrun.jobs.manifests import read_manifests
 from clusterrun.jobs.words import Recording, find_words
-from clusterrun.training.batching import Batching
-from clusterrun.training.order import DataOrder, Position
+from clusterrun.training.data.batching import Batching
+from clusterrun.training.data.order import DataOrder, Position
 
 BATCH = 16
 ORDERS = ("shuffle buffer", "global shuffle")

@@ -85,6 +85,6 @@ def format_stack(stack: Sequence[Frame]) -> str:
 
 
 def _outside_imports(stack: Sequence[Frame]) -> Sequence[Frame]:
-    """Importing one of these files is not using it."""
+    """`stack` without the frames of an import of a file in `_TELLING_FILES`: importing it is not using it."""
     imports = [n for n, (file, _, name) in enumerate(stack) if name == "<module>" and file.endswith(_TELLING_FILES)]
     return stack[imports[-1] + 1 :] if imports else stack

@@ -45,14 +45,17 @@ def _install(state: ProbeState, torch: Any) -> None:
 
 
 def _hide_from_the_compiler(hooks: list[Callable[..., Any]]) -> None:
-    """Dynamo would compile a hook that runs after a graph break. Without this it is only uncounted there."""
+    """Keep Dynamo from compiling a hook that runs after a graph break, which would then count nothing."""
     skip_code = getattr(sys.modules.get("torch._dynamo.eval_frame"), "skip_code", None)
     for hook in hooks if skip_code else ():
         skip_code(hook.__code__)  # type: ignore[misc]
 
 
 def _check_before_waits(state: ProbeState) -> None:
-    """A wait for an event, a queue or a future overwrites errno, just where a program that gave up goes next."""
+    """Look for a failed allocation before each wait for an event, a queue or a future.
+
+    Such a wait overwrites errno, and it is what a program that gave up on a step tends to do next.
+    """
     original = threading.Condition.wait
 
     @functools.wraps(original)
@@ -91,7 +94,8 @@ def _count_backwards(state: ProbeState, torch: Any, compiling: Callable[[], bool
             return original(*args, **kwargs)
         if not state.is_open:
             state.open()
-        if not state.slot.backwards_begun:  # or the steps of a rank that dies before a sample would count as another's
+        # The sampler finds the rank too, but a rank may die before the next sample.
+        if not state.slot.backwards_begun:
             state.find_rank()
         state.check_allocations()
         state.thread = threading.get_ident()
@@ -135,7 +139,10 @@ def _count_optimizer_steps(state: ProbeState, compiling: Callable[[], bool]) -> 
 
 
 def _only_makes_state() -> bool:
-    """torch.distributed.checkpoint steps a fresh optimizer to have a state to load into. Start-up goes on after it."""
+    """Whether the optimizer is being stepped by torch.distributed.checkpoint, only to have a state to load into.
+
+    That is no training step: start-up goes on after it.
+    """
     frame: Any = sys._getframe()
     while frame is not None and frame.f_code.co_name != "_init_optim_state":
         frame = frame.f_back
@@ -161,7 +168,7 @@ def _count_batches(state: ProbeState, torch: Any, compiling: Callable[[], bool])
 
 
 def _count_saves(state: ProbeState, torch: Any) -> Callable[..., Any]:
-    """Saves and loads tell whether a restart carries on where the last attempt ended."""
+    """Count calls of torch.save. Saves and loads tell whether a restart carries on where the last attempt ended."""
     original = torch.save
 
     @functools.wraps(original)

@@ -45,8 +45,8 @@ def _message(error: BaseException) -> str:
 
 
 def watch_device_errors(state: ProbeState, torch: Any) -> None:
-    """Torch makes an instance of one of these for every device allocation that fails, caught or not."""
-    # The second is for allocations outside torch's own allocator, such as a new context's or a kernel's code.
+    """Notice each allocation on a device that fails, caught or not: torch makes an exception object for it."""
+    # AcceleratorError is for allocations outside torch's own allocator, such as a new context's or a kernel's code.
     for kind in getattr(torch.cuda, "OutOfMemoryError", None), getattr(torch, "AcceleratorError", None):
         if kind is not None:
             _watch_instances(state, kind)
@@ -64,7 +64,10 @@ def _watch_instances(state: ProbeState, kind: Any) -> None:
 
 
 class HostAllocations:
-    """Torch's CPU allocator raises a plain RuntimeError, which no hook sees. It does leave ENOMEM in errno."""
+    """Notices a failed allocation of host memory by the ENOMEM that it leaves in the main thread's errno.
+
+    Torch's CPU allocator raises a plain RuntimeError, which no hook sees.
+    """
 
     def __init__(self, state: ProbeState) -> None:
         self._state = state

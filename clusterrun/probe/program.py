@@ -8,7 +8,7 @@ import math
 import os
 from typing import Callable, Iterator, Mapping
 
-from . import rescuer
+from . import rescue_thread
 from .agent import shared_agent
 from .durations import parse_duration
 from .slot import NONE, channel_of
@@ -36,18 +36,20 @@ def phase(name: str, timeout: str | float | None = None) -> Iterator[None]:
     milliseconds = 0 if timeout is None else math.ceil(1000 * parse_duration(str(timeout)))
     _agent.open()
     slot = _agent.slot
-    outer = slot.read("phase"), slot.phase_timeout_ms
-    _set_phase(str(name) or "phase", milliseconds or outer[1])
+    outer_name = slot.read("phase")
+    outer_milliseconds = slot.phase_timeout_ms
+    _set_phase(str(name) or "phase", milliseconds or outer_milliseconds)
     try:
         yield
     finally:
-        _set_phase(*outer)
+        _set_phase(outer_name, outer_milliseconds)
 
 
 def _set_phase(name: str, milliseconds: int) -> None:
     slot = _agent.slot
     # Only a phase with its own deadline restarts the clock: a loop of plain phases is still no progress.
-    slot.phase_changes += bool(milliseconds or slot.phase_timeout_ms)
+    if milliseconds or slot.phase_timeout_ms:
+        slot.phase_changes += 1
     slot.phase_timeout_ms = milliseconds
     slot.write("phase", name)
 
@@ -56,6 +58,7 @@ def _set_phase(name: str, milliseconds: int) -> None:
 
 
 def supervised() -> bool:
+    """Whether the program is part of a run."""
     return channel_of(os.environ) is not None
 
 
@@ -70,7 +73,7 @@ def cooperate(*, accumulates: bool) -> None:
 
 
 def stop_requested() -> bool:
-    """Ranks learn this at different moments, so they must agree on it before they act."""
+    """Whether the supervisor asks for a stop. Ranks learn it at different moments, so they must agree before acting."""
     slot = _agent.slot
     if slot.stop_requested:
         slot.stop_seen = 1  # from here on, exit status 0 does not prove that training is complete
@@ -105,10 +108,18 @@ def saving(step: int) -> Iterator[None]:
 
 
 def offer_rescue(save: Callable[[], None] | None) -> None:
-    """`save` runs on a side thread during a hang. It writes inside `saving`, or raises to say why it can't."""
-    if save is not None and supervised():
-        rescuer.stand_by(_agent)
+    """Offer a function that a side thread calls to save during a hang, or withdraw it with None.
+
+    It writes inside `saving`, or raises to say why it can't.
+    """
+    if save is not None:
+        rescue_thread.start(_agent)
     _agent.rescue = save
+
+
+def rescue_now(timeout_seconds: float) -> str | None:
+    """Run the offered rescue on its side thread, and wait for it. Returns why it failed, or None."""
+    return rescue_thread.rescue_and_wait(_agent, timeout_seconds)
 
 
 def rescuable(step: int | None) -> None:

@@ -11,7 +11,7 @@ import contextlib
 import threading
 import time
 
-from . import oom, rescuer, snapshots
+from . import oom, rescue_thread, snapshots
 from .activity import AUTOGRAD_FILES, GRADIENT_SYNC, IN_STEP, MODULE_FILE, Activity, classify, format_stack
 from .side_threads import SideThread
 from .state import ProbeState, default_group
@@ -166,7 +166,7 @@ class _Sampler:
     def pass_on_rescue(self) -> None:
         request = self.state.slot.rescues_requested
         if request != self.rescues_begun:
-            rescuer.ask(self.state, request)
+            rescue_thread.pass_on(self.state, request)
             self.rescues_begun = request
 
 

@@ -7,10 +7,13 @@ import contextlib
 import queue
 import sys
 import threading
-from typing import Any, Callable
+from typing import Any, Callable, Optional, Union
 
 from . import slot as slots
 from .activity import Activity
+
+# The number of a request from the worker, or a function that takes the reason for a failure.
+RescueRequest = Union[int, Callable[[Optional[str]], None]]
 
 
 class ProbeState:
@@ -28,7 +31,7 @@ class ProbeState:
         self.finalising = False
         self.sent_sigterm_to_self = False  # and its handler has yet to run
         self.rescue: Callable[[], None] | None = None
-        self.rescue_requests: queue.SimpleQueue[int] | None = None
+        self.rescue_requests: queue.SimpleQueue[RescueRequest] | None = None
         self.metrics: dict[str, float] = {}
         self.using_group = _thread.allocate_lock()  # held while the sampler has a reference to the process group
 

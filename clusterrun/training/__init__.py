@@ -1,8 +1,14 @@
-"""The training loop, checkpoints and samplers. The only code that imports torch."""
+"""The training loop, checkpoints and samplers. The only code that imports torch.
 
-from .checkpoints import CheckpointError
-from .loop import Loop
-from .samplers import EvaluationSampler, TrainingSampler
-from .step import Step, UnfinishedStep
+`loop.py` and `step.py` are the loop that a program writes against. They draw on `data/` for the samples of each step,
+`ddp/` for what the ranks do together, and `checkpoint/` for saving. `lightning.py`, `huggingface.py` and
+`speechbrain.py` serve programs whose framework owns the loop, and share `frameworks/`. All of it speaks to the watchdog
+only through `probe/program.py`.
+"""
+
+from clusterrun.training.checkpoint.folder import CheckpointError
+from clusterrun.training.loop import Loop
+from clusterrun.training.samplers import EvaluationSampler, TrainingSampler
+from clusterrun.training.step import Step, UnfinishedStep
 
 __all__ = ["CheckpointError", "EvaluationSampler", "Loop", "Step", "TrainingSampler", "UnfinishedStep"]

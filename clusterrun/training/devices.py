@@ -17,7 +17,9 @@ def wait_for_device(device: torch.device) -> None:
         torch.cuda.current_stream(device).synchronize()
 
 
-class Readout:
+class DeviceReader:
+    """Lets a rescue copy a finished step's state from the GPU, on a stream of its own."""
+
     def __init__(self, device: torch.device) -> None:
         # Made now: by the time of a hang, the driver may have no memory left for them.
         self._cuda = (torch.cuda.Stream(device), torch.cuda.Event()) if device.type == "cuda" else None
@@ -25,7 +27,7 @@ class Readout:
         self._marked_by: int | None = None
 
     def mark(self) -> None:
-        """The state is good once the device has done all that the host has queued so far."""
+        """Note that the state is whole once the device has done all that the host has queued so far."""
         if self._cuda:
             self._marked_by = threading.get_ident()
             self._cuda[1].record(torch.cuda.current_stream(self._device))

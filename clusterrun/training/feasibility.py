@@ -1,15 +1,15 @@
-"""What would hang the ranks, or lose a model at a resume, is refused before it does."""
+"""Checks that refuse, in good time, what would hang the ranks or lose a model at a resume."""
 
 from __future__ import annotations
 
-from .order import PlannedStep
-from .replicas import Replicas
-from .sharded import sharded_model_of
-from .state import TrackedState
+from clusterrun.training.checkpoint.sharded import sharded_model_of
+from clusterrun.training.checkpoint.tracked_state import TrackedState
+from clusterrun.training.data.order import PlannedStep
+from clusterrun.training.ddp.replicas import Replicas
 
 
 def check_tracking(state: TrackedState, replicas: Replicas) -> list[str]:
-    """For a loop that takes checkpoints. Returns what the user should know."""
+    """Check that checkpoints would hold all that is trained. Returns what the user should know."""
     if not state.objects:
         return ["Nothing was passed to loop.track, so there will be no checkpoints."]
     tracked = {id(parameter) for module in state.modules for parameter in module.parameters()}
@@ -28,6 +28,7 @@ def check_tracking(state: TrackedState, replicas: Replicas) -> list[str]:
 
 
 def check_step(plan: PlannedStep, rank: int, ddp_models: int, needs_lockstep: str | None) -> None:
+    """Raise if the ranks would wait for one another for ever in this step."""
     if needs_lockstep and not plan.in_lockstep:
         raise RuntimeError(
             f"With {needs_lockstep}, all ranks need equally many micro-batches, and in epoch {plan.epoch} they "

@@ -9,29 +9,34 @@ from typing import Any
 from transformers import Trainer, TrainerCallback
 
 from clusterrun.probe import program
-
-from .liaison import Duty, Liaison, tell_once
+from clusterrun.training.frameworks.integration import AfterStep, Integration, tell_once
 
 _MARK = "clusterrun-asked-for-this"  # in a checkpoint that the Trainer's own schedule would not have made
 
 
 def attach(trainer: Trainer) -> None:
-    """Outside a run, this does nothing."""
+    """Make `trainer` save when the job asks, and take the job's accumulation. Outside a run, this does nothing."""
     if program.supervised() and not any(isinstance(c, _Callback) for c in trainer.callback_handler.callbacks):
         trainer.add_callback(_Callback(trainer))
 
 
 class _Callback(TrainerCallback):  # type: ignore[misc]
     def __init__(self, trainer: Trainer) -> None:
-        self._trainer, self._liaison = trainer, Liaison()
-        self._duty, self._extra = Duty.NOTHING, False
+        self._trainer = trainer
+        self._integration = Integration()
+        self._after_step = AfterStep.NOTHING
+        self._extra = False
         self._accumulates = not trainer.is_deepspeed_enabled  # its configuration is final by now
         if self._accumulates:
             arguments = trainer.args
-            arguments.gradient_accumulation_steps = self._liaison.accumulation(arguments.gradient_accumulation_steps)
+            arguments.gradient_accumulation_steps = self._integration.accumulation(
+                arguments.gradient_accumulation_steps
+            )
         # No event tells a callback that a save or an evaluation begins, or that training has raised.
-        self._train, trainer.train = trainer.train, self._train_and_end
-        self._write, trainer._save_checkpoint = trainer._save_checkpoint, self._save
+        self._train = trainer.train
+        trainer.train = self._train_and_end
+        self._write = trainer._save_checkpoint
+        trainer._save_checkpoint = self._save
         trainer.evaluate = program.phase("evaluation")(trainer.evaluate)
         trainer.predict = program.phase("prediction")(trainer.predict)
 
@@ -39,12 +44,12 @@ class _Callback(TrainerCallback):  # type: ignore[misc]
         try:
             return self._train(*args, **kwargs)
         finally:
-            self._liaison.end()
+            self._integration.end()
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._liaison.end()  # auto_find_batch_size begins again after an error
-        self._liaison.begin(state.global_step, state.max_steps, accumulates=self._accumulates)
-        self._liaison.check_batch_size(args.per_device_train_batch_size)
+        self._integration.end()  # auto_find_batch_size begins again after an error
+        self._integration.begin(state.global_step, state.max_steps, accumulates=self._accumulates)
+        self._integration.check_batch_size(args.per_device_train_batch_size)
         if args.auto_find_batch_size:
             tell_once("With auto_find_batch_size, the Trainer changes the effective batch by itself, unrecorded.")
         if args.save_only_model:
@@ -59,13 +64,13 @@ class _Callback(TrainerCallback):  # type: ignore[misc]
         program.inside_step(False)  # other callbacks may take their time over the step's end
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._duty = self._liaison.step_ended(state.global_step)
-        if self._duty is Duty.SAVE and args.save_strategy == "epoch" and float(state.epoch).is_integer():
-            self._duty = Duty.NOTHING  # the Trainer's own save follows, and would write over ours in place
-        self._extra = self._duty is not Duty.NOTHING and not control.should_save
-        if self._duty is not Duty.NOTHING:
+        self._after_step = self._integration.step_ended(state.global_step)
+        if self._after_step is AfterStep.SAVE and args.save_strategy == "epoch" and float(state.epoch).is_integer():
+            self._after_step = AfterStep.NOTHING  # the Trainer's own save follows, and would write over ours in place
+        self._extra = self._after_step is not AfterStep.NOTHING and not control.should_save
+        if self._after_step is not AfterStep.NOTHING:
             control.should_save = True
-        if self._duty is Duty.SAVE_AND_STOP:
+        if self._after_step is AfterStep.SAVE_AND_STOP:
             control.should_evaluate = False  # it would come before the save, and there may be no time for it
 
     def _save(self, *args: Any, **kwargs: Any) -> None:
@@ -73,7 +78,7 @@ class _Callback(TrainerCallback):  # type: ignore[misc]
             self._write(*args, **kwargs)
             self._trainer.accelerator.wait_for_everyone()
 
-        self._liaison.save(self._trainer.state.global_step, write)
+        self._integration.save(self._trainer.state.global_step, write)
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         folder = Path(args.output_dir) / f"checkpoint-{state.global_step}"
@@ -84,12 +89,12 @@ class _Callback(TrainerCallback):  # type: ignore[misc]
             else:
                 (folder / _MARK).unlink(missing_ok=True)
         self._extra = False
-        if self._duty is Duty.SAVE_AND_STOP:
-            self._liaison.stop(state.global_step)
+        if self._after_step is AfterStep.SAVE_AND_STOP:
+            self._integration.stop(state.global_step)
 
     def _prune(self, output: Path, best: str | None) -> None:
         ours = [mark.parent for mark in output.glob(f"checkpoint-*/{_MARK}")]
-        for folder in sorted(ours, key=lambda path: (len(path.name), path.name))[: -self._liaison.settings.keep]:
+        for folder in sorted(ours, key=lambda path: (len(path.name), path.name))[: -self._integration.settings.keep]:
             if not best or folder.name != Path(best).name:
                 shutil.rmtree(folder, ignore_errors=True)
 
@@ -97,4 +102,4 @@ class _Callback(TrainerCallback):  # type: ignore[misc]
         program.log({name: float(logs[name]) for name in ("loss", "eval_loss", "learning_rate") if name in logs})
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
-        self._liaison.end()
+        self._integration.end()

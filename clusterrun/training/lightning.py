@@ -11,9 +11,8 @@ import torch
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
 
 from clusterrun.probe import program
-
-from .liaison import Duty, Liaison, tell_once
-from .remainder import RecordedBatches, fixed_batch_size
+from clusterrun.training.frameworks.integration import AfterStep, Integration, tell_once
+from clusterrun.training.frameworks.rest_of_epoch import RecordedBatches, fixed_batch_size
 
 _KEY = "clusterrun"
 # Sorts among ModelCheckpoint's default names, just before the one of the same step.
@@ -21,11 +20,11 @@ _NAME = "epoch={epoch}-step={step}-clusterrun.ckpt"
 
 
 class Callback(pl.Callback):  # type: ignore[misc]
-    """Outside a run, this does nothing."""
+    """Saves when the job asks, and resumes at the same sample. Outside a run, it does nothing."""
 
     def __init__(self) -> None:
         self._active = program.supervised()
-        self._liaison = Liaison()
+        self._integration = Integration()
         self._accumulates = False
         self._batches: RecordedBatches | None = None
         self._loaded: dict[str, Any] = {}
@@ -39,22 +38,22 @@ class Callback(pl.Callback):  # type: ignore[misc]
         scheduled = any(isinstance(callback, GradientAccumulationScheduler) for callback in trainer.callbacks)
         self._accumulates = pl_module.automatic_optimization and not scheduled
         if self._accumulates:
-            trainer.accumulate_grad_batches = self._liaison.accumulation(trainer.accumulate_grad_batches)
+            trainer.accumulate_grad_batches = self._integration.accumulation(trainer.accumulate_grad_batches)
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if not self._active:
             return
         # This displaces Lightning's handler for SIGTERM, which starts a collective wherever the rank happens to be.
-        self._liaison.begin(trainer.global_step, trainer.estimated_stepping_batches, accumulates=self._accumulates)
+        self._integration.begin(trainer.global_step, trainer.estimated_stepping_batches, accumulates=self._accumulates)
         trainer.save_checkpoint = program.phase("saving")(trainer.save_checkpoint)
         self._record_batches(trainer)
-        self._liaison.check_batch_size(fixed_batch_size(trainer.train_dataloader))
+        self._integration.check_batch_size(fixed_batch_size(trainer.train_dataloader))
         if trainer.fit_loop.restarting and trainer.fit_loop.epoch_loop.batch_progress.current.processed:
             self._resume(trainer)
         self._loaded = {}
 
     def _resume(self, trainer: pl.Trainer) -> None:
-        """Left alone, Lightning would take the rest of the epoch from the loader's beginning."""
+        """Go on with the samples that the checkpoint had left. Lightning alone would start the loader over."""
         if self._batches is None or not self._loaded.get("rest"):
             if not hasattr(trainer.train_dataloader, "load_state_dict"):
                 tell_once("Lightning can't find its place in this loader: this epoch may repeat and skip data.")
@@ -75,9 +74,13 @@ class Callback(pl.Callback):  # type: ignore[misc]
             self._record_batches(trainer)
 
     def _record_batches(self, trainer: pl.Trainer) -> None:
-        """Lightning has already started a new loader, and on resuming it did so with the first epoch's order."""
+        """Record the batches of the present loader.
+
+        Lightning has started it already, on resuming with the first epoch's order, so a new one is started again.
+        """
         loader = trainer.train_dataloader
-        before, self._batches = self._batches, RecordedBatches.install(loader, self._liaison.settings.batch_size)
+        before = self._batches
+        self._batches = RecordedBatches.install(loader, self._integration.settings.batch_size)
         if self._batches is not None and self._batches is not before:
             for sampler in loader.sampler, getattr(self._batches, "sampler", ()):
                 if hasattr(sampler, "set_epoch"):
@@ -101,11 +104,11 @@ class Callback(pl.Callback):  # type: ignore[misc]
         if trainer.is_last_batch and trainer.num_training_batches > trainer.accumulate_grad_batches:
             program.beat(step)  # resumed from here, Lightning would leave out the epoch's validation and its end
             return
-        duty = self._liaison.step_ended(step)
-        if duty is not Duty.NOTHING:
-            self._liaison.save(step, lambda: self._save(trainer))
-        if duty is Duty.SAVE_AND_STOP:
-            self._liaison.stop(step)
+        after_step = self._integration.step_ended(step)
+        if after_step is not AfterStep.NOTHING:
+            self._integration.save(step, lambda: self._save(trainer))
+        if after_step is AfterStep.SAVE_AND_STOP:
+            self._integration.stop(step)
 
     def _save(self, trainer: pl.Trainer) -> None:
         own = trainer.checkpoint_callback
@@ -117,14 +120,15 @@ class Callback(pl.Callback):  # type: ignore[misc]
                 Path(last).unlink()
             trainer.save_checkpoint(last)
         ours = sorted(Path(folder).glob(_NAME.format(epoch="*", step="*")), key=_step_of)
-        for path in ours[: -self._liaison.settings.keep]:
+        for path in ours[: -self._integration.settings.keep]:
             trainer.strategy.remove_checkpoint(path)
 
     def on_save_checkpoint(self, trainer: pl.Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        """Also for ModelCheckpoint's saves, which may fall between two micro-batches."""
+        """Add the rest of the epoch. This serves ModelCheckpoint's saves too, which may fall between micro-batches."""
         if self._batches is None:
             return
-        done, length = trainer.fit_loop.epoch_loop.batch_progress.current.processed, trainer.num_training_batches
+        done = trainer.fit_loop.epoch_loop.batch_progress.current.processed
+        length = trainer.num_training_batches
         stepped = done if done == length else done - done % trainer.accumulate_grad_batches
         checkpoint[_KEY] = {"rest": self._batches.dump(stepped, length)}
 
@@ -134,7 +138,7 @@ class Callback(pl.Callback):  # type: ignore[misc]
     def on_train_end(self, trainer: pl.Trainer, *_: Any) -> None:
         vars(trainer).pop("save_checkpoint", None)
         self._batches = None  # a later save may come from one rank alone
-        self._liaison.end()
+        self._integration.end()
 
     def on_exception(self, trainer: pl.Trainer, *_: Any) -> None:
         self.on_train_end(trainer)

@@ -1,4 +1,11 @@
-"""A training loop that can be saved at any moment, and resumed at a smaller batch with the same samples."""
+"""A training loop that can be saved at any moment, and resumed at a smaller batch with the same samples.
+
+Entering a `Loop` joins the process group and finds the newest checkpoint. `steps` then plans each step from the data
+order, and hands it to the program as a `Step`. When control comes back, the step is committed: from then until the
+optimizer next steps, any thread can save it without the other ranks. That is what happens in a hang, after an
+exception, and on a SIGTERM that finds the rank stuck. Periodic saves and planned stops happen at a step's end, by a
+vote of all ranks.
+"""
 
 from __future__ import annotations
 
@@ -19,23 +26,22 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from clusterrun.probe import program
 from clusterrun.probe.oom import is_oom
-
-from . import feasibility, resumption, seeds
-from .batching import Batching
-from .exchange import Exchange
-from .group import Group
-from .keeper import Keeper, NotRescuable
-from .loading import Collate, Loader, size_of
-from .notes import tell
-from .order import DataOrder, Lengths, PlannedStep, Position
-from .replicas import Replicas
-from .restoring import Restoration, open_checkpoints
-from .samplers import EvaluationSampler
-from .settings import Settings
-from .standby import Standby
-from .state import Stateful, TrackedState
-from .step import Machinery, Step
-from .termination import Termination
+from clusterrun.training import feasibility, seeds
+from clusterrun.training.checkpoint.committed_step import CommittedStep, NotRescuable
+from clusterrun.training.checkpoint.restoring import LoadedCheckpoint, open_checkpoints
+from clusterrun.training.checkpoint.tracked_state import Stateful, TrackedState
+from clusterrun.training.data import resumption
+from clusterrun.training.data.batching import Batching
+from clusterrun.training.data.loading import Collate, Loader, size_of
+from clusterrun.training.data.order import DataOrder, Lengths, PlannedStep, Position
+from clusterrun.training.ddp.exchange import Exchange
+from clusterrun.training.ddp.group import Group
+from clusterrun.training.ddp.replicas import Replicas
+from clusterrun.training.notes import tell
+from clusterrun.training.samplers import EvaluationSampler
+from clusterrun.training.settings import TrainingSettings
+from clusterrun.training.sigterm import RescuingSigtermHandler
+from clusterrun.training.step import LoopParts, Step
 
 _RESCUE_SECONDS = 600.0
 
@@ -45,7 +51,10 @@ class PlannedStop(SystemExit):
 
 
 class Loop:
-    """Use it in a `with` block. Under a run, the job's batch and checkpoint settings win over these arguments."""
+    """One rank's training loop, to be used in a `with` block.
+
+    Under a run, the job's batch and checkpoint settings win over these arguments.
+    """
 
     def __init__(
         self,
@@ -59,16 +68,17 @@ class Loop:
         device: str | torch.device | None = None,
     ) -> None:
         folder = None if checkpoint_dir is None else Path(checkpoint_dir)
-        asked = Settings(batch_size, accumulation, batch_scope, folder, keep=checkpoint_keep)
+        asked = TrainingSettings(batch_size, accumulation, batch_scope, folder, keep=checkpoint_keep)
         self._settings = asked.saving_every(checkpoint_every).overruled_by(os.environ)
         if self._settings.batch_size is None:
             raise ValueError("There is no batch size. Pass Loop(batch_size=...), or set batch.size in the job file.")
         self.batch_size: int = self._settings.batch_size
         self.accumulation = self._settings.accumulation
         self._device_asked = device
-        self._state, self._replicas = TrackedState(), Replicas()
-        self._machinery: Machinery | None = None
-        self._restoration: Restoration | None = None
+        self._state = TrackedState()
+        self._replicas = Replicas()
+        self._parts: LoopParts | None = None
+        self._loaded: LoadedCheckpoint | None = None
         self._step: Step | None = None  # while the program has it, or has left it with `break`
         self._stages = itertools.count()
         self._loaders: set[Loader] = set()
@@ -79,24 +89,25 @@ class Loop:
         program.cooperate(accumulates=True)
         seeds.prepare()
         group = Group(settings, self._device_asked)
-        self.rank, self.world_size, self.device = group.rank, group.size, group.device
+        self.rank = group.rank
+        self.world_size = group.size
+        self.device = group.device
         with contextlib.ExitStack() as undo:
             undo.callback(group.leave)
             checkpoints = None
             if settings.checkpoint_dir is not None:
-                checkpoints, self._restoration = open_checkpoints(settings.checkpoint_dir, settings.keep, group)
+                checkpoints, self._loaded = open_checkpoints(settings.checkpoint_dir, settings.keep, group)
             undo.pop_all()
         if settings.world_size not in (None, group.size):
             self._tell(f"The job asks for {settings.world_size} rank(s), but the program has {group.size}.")
-        self.resumed_step = self._restoration.step if self._restoration else 0
-        keeper = Keeper(self._state, checkpoints, group.device, self.resumed_step)
-        self._machinery = Machinery(group, self._replicas, Exchange(group), self._state, keeper, self._vote)
+        self.resumed_step = self._loaded.step if self._loaded else 0
+        committed = CommittedStep(self._state, checkpoints, group.device, self.resumed_step)
+        self._parts = LoopParts(group, self._replicas, Exchange(group), self._state, committed, self._vote)
         self._saved_at = time.monotonic()
-        self._standby = Standby(keeper.rescue)
-        self._termination = Termination(keeper.rescue)
+        self._sigterm = RescuingSigtermHandler(committed.rescue)
         self._hook = register_optimizer_step_pre_hook(torch.compiler.disable(self._before_optimizer_step))
         program.resumed(self.resumed_step)
-        program.offer_rescue(keeper.rescue)
+        program.offer_rescue(committed.rescue)
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: TracebackType | None) -> None:
@@ -112,16 +123,16 @@ class Loop:
             program.offer_rescue(None)
             program.rescuable(None)
             self._hook.remove()
-            self._standby.dismiss()
             for loader in list(self._loaders):
                 loader.close()
-            self._termination.close()
-            self._machinery = self._step = None
+            self._sigterm.close()
+            self._parts = None
+            self._step = None
         # After an error the peers may be anywhere, and leaving the group would wait for them.
         if ends_well or isinstance(error, PlannedStop) or group.size == 1:
             group.leave()
-        if self._termination.requested and isinstance(error, Exception):
-            tell(f"Stopping after SIGTERM, on {type(error).__name__}: {error}")  # as a rule, a peer has gone first
+        if self._sigterm.received and isinstance(error, Exception):
+            tell(f"Stopping after SIGTERM, on {type(error).__name__}: {error}")  # usually a peer has exited
             raise SystemExit(program.PLANNED_STOP_STATUS) from error
 
     def ddp(self, module: nn.Module, **options: Any) -> DistributedDataParallel:
@@ -141,8 +152,8 @@ class Loop:
             for layer in item.modules() if isinstance(item, nn.Module) else ():
                 if isinstance(layer, DistributedDataParallel):
                     self._replicas.adopt(layer)
-        if self._restoration is not None:
-            self._restoration.restore(self._state, objects)
+        if self._loaded is not None:
+            self._loaded.restore(self._state, objects)
 
     def steps(
         self,
@@ -177,7 +188,7 @@ class Loop:
             data.steps(batching, self.rank, start if epoch == start.epoch else Position(epoch))
             for epoch in (itertools.count(start.epoch) if epochs is None else range(start.epoch, epochs))
         )
-        left = None if max_steps is None else max(0, max_steps - self._shared.keeper.step)
+        left = None if max_steps is None else max(0, max_steps - self._shared.committed.step)
 
         def last_step(number: int, plan: PlannedStep) -> int:
             by_epochs = None if epochs is None else number + plan.steps_after(epochs)
@@ -237,13 +248,18 @@ class Loop:
         program.log({name: _number(value) for name, value in metrics.items()})
 
     def _starting_point(self, now: resumption.Conditions) -> tuple[Position | None, list[str]]:
-        """No position, if the checkpoint is from a later call of `steps`."""
+        """Where this call of `steps` begins, and what to tell the user about it.
+
+        The position is None if the checkpoint is from a later call, so that this one has nothing left to do.
+        """
         batch_statistics = self._state.uses_batch_statistics()
-        saved = self._restoration.progress if self._restoration else None
+        saved = self._loaded.progress if self._loaded else None
         if saved is None or saved["stage"] < now.stage:
             shrunk = batch_statistics and self._settings.attempt > 1 and self.accumulation > 1
             return Position(), [resumption.batch_statistics_note(now.batching)] if shrunk else []
-        return resumption.resume(saved, now, batch_statistics) if saved["stage"] == now.stage else (None, [])
+        if saved["stage"] > now.stage:
+            return None, []
+        return resumption.resume(saved, now, batch_statistics)
 
     def _run(
         self,
@@ -257,11 +273,13 @@ class Loop:
         if first is None:
             return
         self._begin_training(notes)
-        shared, seed, every = self._shared, conditions.order["seed"], self._settings.every_steps
+        shared = self._shared
+        seed = conditions.order["seed"]
+        every = self._settings.every_steps
         needs_lockstep = self._replicas.why_lockstep(self._state.modules)
         plans, ahead = itertools.tee(itertools.chain([first], plans))
         with self._loading(load(ahead)) as loader:
-            for number, plan in enumerate(plans, start=shared.keeper.step + 1):
+            for number, plan in enumerate(plans, start=shared.committed.step + 1):
                 feasibility.check_step(plan, self.rank, len(self._replicas.models), needs_lockstep)
                 program.expect_steps(last_step(number, plan))
                 step_seed = seeds.derive(seed, number, self.rank)
@@ -277,57 +295,63 @@ class Loop:
             self._save(all_wait=True)
 
     def _begin_training(self, notes: list[str]) -> None:
-        if self._restoration is not None:
-            notes = [*notes, *self._restoration.mismatches(self._state)]
-            self._restoration = None  # it holds a second copy of the weights
+        if self._loaded is not None:
+            notes = [*notes, *self._loaded.mismatches(self._state)]
+            self._loaded = None  # it holds a second copy of the weights
         if self._settings.checkpoint_dir is not None:
             notes = [*notes, *feasibility.check_tracking(self._state, self._replicas)]
         for note in notes:
             self._tell(note)
 
     def _vote(self) -> tuple[bool, bool]:
+        """Whether this rank wants all to stop after the present step, and whether it wants them to save."""
         every = self._settings.every_seconds
         save_is_due = self.rank == 0 and every is not None and time.monotonic() - self._saved_at >= every
-        return self._termination.requested or program.stop_requested(), save_is_due
+        return self._sigterm.received or program.stop_requested(), save_is_due
 
     def _save(self, *, all_wait: bool) -> None:
-        keeper = self._shared.keeper
-        keeper.save(writes=self.rank == 0)
+        committed = self._shared.committed
+        committed.save(writes=self.rank == 0)
         self._saved_at = time.monotonic()
-        if all_wait:  # a launcher ends all ranks once one has exited
+        if all_wait:  # for the writer, because a launcher ends all ranks once one has exited
             self._shared.group.wait_for_all()
-            keeper.saved_elsewhere()
+            committed.saved_elsewhere()
 
     def _before_optimizer_step(self, optimizer: Optimizer, *_: object) -> None:
         is_tracked = any(optimizer is tracked for tracked in self._state.optimizers)
         if self._step is not None and is_tracked:
-            self._step._allow_optimizer_step()  # while this rank's state is still worth rescuing
-        self._shared.keeper.begin_change()
+            self._step._allow_optimizer_step()  # it raises before the step can spoil the committed state
+        self._shared.committed.begin_change()
 
     def _save_after_break(self) -> None:
-        """`break` and an exception look alike from inside `steps`; only now is it clear which it was."""
-        step, keeper, self._step = self._step, self._shared.keeper, None
+        """Commit and save a step that the program left with `break`.
+
+        This can't be done inside `steps`, to which a `break` and an exception look alike.
+        """
+        step = self._step
+        committed = self._shared.committed
+        self._step = None
         if step is None:
             return
-        if step._has_gradients and (keeper.changing or step._committed):
+        if step._has_gradients and (committed.changing or step._committed):
             step._progress["left_early"] = True
             step.commit()
         if self._state.sharded_names:
             self._save(all_wait=True)
             return
         try:
-            keeper.rescue()  # no collective: perhaps this rank alone has left
+            committed.rescue()  # which needs no collective: this may be the only rank that has left
         except NotRescuable as reason:
             self._tell(f"No checkpoint was taken after `break`: {reason}.")
 
     def _rescue_after(self, error: BaseException) -> None:
-        keeper = self._shared.keeper
-        keeper.release_reserve()
-        failure = self._standby.run(_RESCUE_SECONDS)
+        committed = self._shared.committed
+        committed.release_reserve()
+        failure = program.rescue_now(_RESCUE_SECONDS)
         if self._step is not None and is_oom(error):
             tell(f"Step {self._step.number} did not fit on rank {self.rank}, at samples {self._step.indices[:32]}.")
         if failure:
-            tell(f"A rank could not save step {keeper.step} after {type(error).__name__}: {failure}")
+            tell(f"A rank could not save step {committed.step} after {type(error).__name__}: {failure}")
 
     @contextlib.contextmanager
     def _loading(self, loader: Loader) -> Iterator[Loader]:
@@ -343,13 +367,13 @@ class Loop:
             self._told.add(text)
             tell(text)
 
-    def _require_open(self) -> Machinery:
-        if self._machinery is None:
+    def _require_open(self) -> LoopParts:
+        if self._parts is None:
             raise RuntimeError("This call belongs inside `with Loop(...) as loop:`.")
-        return self._machinery
+        return self._parts
 
     @property
-    def _shared(self) -> Machinery:
+    def _shared(self) -> LoopParts:
         return self._require_open()
 
 

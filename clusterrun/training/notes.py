@@ -1,4 +1,4 @@
-"""What the user must not miss goes both to the rank's log and to the run's journal."""
+"""Messages that the user must not miss."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from clusterrun.probe import program
 
 
 def tell(text: str) -> None:
+    """Write `text` both to the rank's log and to the run's journal."""
     program.note(text)
     # The log may be on the disk that has just filled up.
     with contextlib.suppress(OSError):

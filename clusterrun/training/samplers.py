@@ -12,9 +12,9 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import Sampler
 
-from .batching import Batching
-from .epoch import pack
-from .order import DataOrder, Lengths, PlannedStep, Position, checked_lengths, sorted_by_length
+from clusterrun.training.data.batching import Batching
+from clusterrun.training.data.epoch import pack
+from clusterrun.training.data.order import DataOrder, Lengths, PlannedStep, Position, checked_lengths, sorted_by_length
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class TrainingSampler(Sampler[list[int]]):
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
-        self._rank, world_size = _place(rank, world_size)
+        self._rank, world_size = _rank_and_world_size(rank, world_size)
         self._batching = Batching(batch_size, accumulation, world_size, budget=budget, reach_every_rank=True)
         self._order = DataOrder(samples, seed=seed, order=order, lengths=lengths, last=last)
         self._position = Position()
@@ -71,9 +71,11 @@ class TrainingSampler(Sampler[list[int]]):
     def micro_batches(self) -> Iterator[MicroBatch]:
         """What iterating yields, with what accumulation needs to know: zip it with the DataLoader."""
         return (
-            MicroBatch(indices, len(indices) * self._batching.world_size / step.samples, left == 0)
+            MicroBatch(
+                indices, len(indices) * self._batching.world_size / step.samples, number == len(step.micro_batches)
+            )
             for step in self._steps()
-            for left, indices in enumerate(step.micro_batches, start=1 - len(step.micro_batches))
+            for number, indices in enumerate(step.micro_batches, start=1)
         )
 
     def __iter__(self) -> Iterator[list[int]]:
@@ -121,7 +123,7 @@ class EvaluationSampler(Sampler[list[int]]):
             raise ValueError(f"batch_size is {batch_size!r}, but must be a whole number, 1 or more.")
         if budget and lengths is None:
             raise ValueError("budget=True needs `lengths`, one for each sample.")
-        rank, world_size = _place(rank, world_size)
+        rank, world_size = _rank_and_world_size(rank, world_size)
         checked = None if lengths is None else checked_lengths(lengths, samples)
         order = torch.arange(samples) if checked is None else sorted_by_length(checked).flip(0)
         self._share = order[rank::world_size]
@@ -137,7 +139,8 @@ class EvaluationSampler(Sampler[list[int]]):
         return len(self._edges) - 1
 
 
-def _place(rank: int | None, world_size: int | None) -> tuple[int, int]:
+def _rank_and_world_size(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    """The rank and the world size: as given, or else from the process group, or else from the environment."""
     if rank is None:
         rank = dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", 0))
     if world_size is None:

@@ -1,4 +1,4 @@
-"""Random state is derived, never saved, so that a lost rank's is not needed."""
+"""Seeds for each step, rank and sample. They are derived and never saved, so a resume needs no lost rank's state."""
 
 from __future__ import annotations
 
@@ -34,5 +34,5 @@ def seed_all(seed: int, device: torch.device) -> None:
 
 
 def prepare() -> None:
-    """NumPy loads its generator at first use, which would be too late to seed it."""
+    """Make NumPy load its generator now. It does so at first use, which would be too late to seed it."""
     getattr(sys.modules.get("numpy"), "random", None)

@@ -1,4 +1,4 @@
-"""The loop's settings: what the script asks for, overruled by what the job says."""
+"""The settings of training: what the script asks for, overruled by the job's `CLUSTERRUN_*` variables."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from clusterrun.probe.durations import parse_duration
 
 
 @dataclass(frozen=True)
-class Settings:
+class TrainingSettings:
     batch_size: int | None = None
     accumulation: int = 1
     batch_scope: str = "rank"
@@ -36,15 +36,16 @@ class Settings:
         if self.batch_scope not in ("rank", "global"):
             raise ValueError(f"batch_scope is {self.batch_scope!r}, but must be 'rank' or 'global'.")
 
-    def saving_every(self, interval: int | str) -> Settings:
-        """As in a job file: a bare number is steps, and "15m" a duration."""
+    def saving_every(self, interval: int | str) -> TrainingSettings:
+        """These settings with another interval between checkpoints: a number of steps, a duration, or "never"."""
         if interval == "never":
             return replace(self, every_steps=None, every_seconds=None)
         if isinstance(interval, str) and not interval.isdigit():
             return replace(self, every_steps=None, every_seconds=parse_duration(interval))
         return replace(self, every_steps=int(interval), every_seconds=None)
 
-    def overruled_by(self, environment: Mapping[str, str]) -> Settings:
+    def overruled_by(self, environment: Mapping[str, str]) -> TrainingSettings:
+        """These settings, with the job's values wherever `environment` gives one."""
         job = {name.removeprefix("CLUSTERRUN_"): value for name, value in environment.items() if _is_ours(name, value)}
         changes = {field: kind(job[name]) for name, (field, kind) in _VARIABLES.items() if name in job}
         if "BATCH_SIZE" not in job:

@@ -22,9 +22,8 @@ from speechbrain.utils.epoch_loop import EpochCounter
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from clusterrun.probe import program
-
-from .liaison import Duty, Liaison, tell_once, world_size
-from .remainder import RecordedBatches, fixed_batch_size
+from clusterrun.training.frameworks.integration import AfterStep, Integration, tell_once, world_size
+from clusterrun.training.frameworks.rest_of_epoch import RecordedBatches, fixed_batch_size
 
 # SpeechBrain lists a checkpoint from its first file on. One that has our mark is whole only once it has our file.
 _MARK = "clusterrun"
@@ -32,23 +31,25 @@ _FILE = "clusterrun.json"
 
 
 def attach(brain: Brain) -> None:
-    """Outside a run, this does nothing."""
+    """Make `brain` save when the job asks, and resume at the same sample. Outside a run, this does nothing."""
     if program.supervised() and not hasattr(brain, "_clusterrun"):
         brain._clusterrun = _Attachment(brain)
 
 
 class _Attachment:
     def __init__(self, brain: Brain) -> None:
-        self.brain, self.liaison = brain, Liaison()
+        self.brain = brain
+        self.integration = Integration()
         self.step = 0  # our own count: a recipe with its own fit_batch may keep none
         self.stepped_batches = 0  # of this epoch; the gradients of later ones are in no checkpoint
         self.length: int | None = None
         self.batches: RecordedBatches | None = None
         self.loaded: Any = None
         self.epochs: Any = None
-        self.begun = self.warned_of_steps = False
+        self.begun = False
+        self.warned_of_steps = False
         self.accumulating = False  # in a batch after which no optimizer should step
-        brain.grad_accumulation_factor = self.liaison.accumulation(brain.grad_accumulation_factor)
+        brain.grad_accumulation_factor = self.integration.accumulation(brain.grad_accumulation_factor)
         _wrap(brain, "fit", self.fit)
         _wrap(brain, "_fit_train", self.train_epoch)
         _wrap(brain, "fit_batch", self.fit_batch)
@@ -64,16 +65,18 @@ class _Attachment:
             _wrap(brain.checkpointer, "list_checkpoints", lambda listed: list(filter(_is_whole, listed())))
 
     def fit(self, original: Callable[..., None], epoch_counter: Any, *args: Any, **kwargs: Any) -> None:
-        self.begun, self.loaded, self.epochs = False, None, epoch_counter
+        self.begun = False
+        self.loaded = None
+        self.epochs = epoch_counter
         hook = register_optimizer_step_post_hook(self.after_optimizer_step)
         try:
             original(epoch_counter, *args, **kwargs)
         finally:
             hook.remove()
-            self.liaison.end()
+            self.integration.end()
 
     def train_epoch(self, original: Callable[..., None], train_set: Any, *args: Any, **kwargs: Any) -> None:
-        self.batches = RecordedBatches.install(train_set, self.liaison.settings.batch_size)
+        self.batches = RecordedBatches.install(train_set, self.integration.settings.batch_size)
         try:
             self.length = len(train_set) if isinstance(train_set, Sized) else None
         except TypeError:  # a DataLoader over a stream
@@ -81,23 +84,25 @@ class _Attachment:
         if not self.begun:
             self.begun = True
             self.resume(train_set)
-            self.liaison.check_batch_size(fixed_batch_size(train_set))
+            self.integration.check_batch_size(fixed_batch_size(train_set))
             if self.brain.checkpointer is not None:
-                self.liaison.begin(self.step, self.last_step())
+                self.integration.begin(self.step, self.last_step())
         self.stepped_batches = self.brain.step
         original(train_set, *args, **kwargs)
 
     def last_step(self) -> int | None:
         if not self.length or not isinstance(self.epochs, EpochCounter):
             return None
-        accumulation, epochs_left = self.brain.grad_accumulation_factor, self.epochs.limit - self.epochs.current + 1
+        accumulation = self.brain.grad_accumulation_factor
+        epochs_left = self.epochs.limit - self.epochs.current + 1
         return int(self.step + epochs_left * math.ceil(self.length / accumulation) - self.brain.step // accumulation)
 
     def resume(self, loader: Any) -> None:
-        """Only what was loaded is changed. The checkpoint's files stay as they are."""
+        """Go on with the samples that the loaded checkpoint had left. Its files stay as they are."""
         if self.loaded is None:
             return
-        brain, path = self.brain, self.loaded.path / _FILE
+        brain = self.brain
+        path = self.loaded.path / _FILE
         saved = json.loads(path.read_text()) if path.exists() else {"step": brain.optimizer_step}
         self.step = saved["step"]
         if self.loaded.meta["end-of-epoch"]:
@@ -112,7 +117,7 @@ class _Attachment:
                 self.batches.go_on(0, self.batches.epoch)
                 loader._speechbrain_recovery_skip_to = brain.step
             self.length = brain.step + len(rest)
-        elif saved.get("size", "unknown") != self.liaison.settings.batch_size:
+        elif saved.get("size", "unknown") != self.integration.settings.batch_size:
             tell_once(
                 f"{self.loaded.path.name} gives its place in the epoch only as a count of batches. If the batch size "
                 "was another then, part of this epoch's data is repeated or skipped."
@@ -129,7 +134,8 @@ class _Attachment:
         try:
             loss = original(*args, **kwargs)
             if not self.accumulating:
-                self.step, self.stepped_batches = self.step + 1, brain.step - missing
+                self.step = self.step + 1
+                self.stepped_batches = brain.step - missing
             return loss
         finally:
             program.inside_step(False)
@@ -137,7 +143,7 @@ class _Attachment:
             self.accumulating = False
 
     def after_optimizer_step(self, *_: Any) -> None:
-        """Many recipes have a fit_batch of their own that knows nothing of accumulation."""
+        """Warn of a recipe that steps after every batch. Many have a fit_batch that knows nothing of accumulation."""
         if self.accumulating and not self.warned_of_steps:
             self.warned_of_steps = True
             tell_once(
@@ -150,20 +156,20 @@ class _Attachment:
         if brain.step != self.stepped_batches:
             return False  # SpeechBrain's own interval waits for the step's end too
         program.log({"loss": float(brain.avg_train_loss)})
-        duty = self.liaison.step_ended(self.step)
+        after_step = self.integration.step_ended(self.step)
         if brain.checkpointer is None:
             return False
-        if duty is Duty.SAVE_AND_STOP:
+        if after_step is AfterStep.SAVE_AND_STOP:
             brain._save_intra_epoch_ckpt()
-            self.liaison.stop(self.step)
-        return original(*args, **kwargs) or duty is Duty.SAVE
+            self.integration.stop(self.step)
+        return original(*args, **kwargs) or after_step is AfterStep.SAVE
 
     def save(
         self, original: Callable[..., Any], meta: Any = (), end_of_epoch: bool = True, *args: Any, **kwargs: Any
     ) -> Any:
         def write() -> Any:
             alone = world_size() > 1 and ddp_prevent_block()  # under run_on_main
-            state: dict[str, Any] = {"step": self.step, "size": self.liaison.settings.batch_size}
+            state: dict[str, Any] = {"step": self.step, "size": self.integration.settings.batch_size}
             if self.batches is not None and not end_of_epoch and not alone:
                 state["rest"] = self.batches.dump(self.stepped_batches)
             checkpoint = original({**dict(meta), _MARK: True}, end_of_epoch, *args, **kwargs)
@@ -175,7 +181,7 @@ class _Attachment:
             ddp_barrier()
             return checkpoint
 
-        return self.liaison.save(self.step, write)
+        return self.integration.save(self.step, write)
 
     def load(self, original: Callable[..., None], checkpoint: Any) -> None:
         original(checkpoint)
@@ -183,7 +189,7 @@ class _Attachment:
 
 
 def _outside_the_step(hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """A recipe may log or validate there, for longer than a step may take."""
+    """Call a recipe's hook outside the step's deadline: it may log or validate for longer than a step may take."""
     program.inside_step(False)
     return hook(*args, **kwargs)
 

@@ -1,4 +1,9 @@
-"""One optimizer step on one rank: its micro-batches, and the sum of their gradients over all ranks."""
+"""One optimizer step on one rank: its micro-batches, and the sum of their gradients over all ranks.
+
+`Loop.steps` makes a `Step`, and the program iterates over it. Gradients accumulate locally until the last micro-batch,
+whose backward pass reduces them. With that pass goes one small message (`ddp/exchange.py`), by which the ranks agree
+whether to save or stop.
+"""
 
 from __future__ import annotations
 
@@ -10,15 +15,14 @@ from typing import Any
 import torch
 
 from clusterrun.probe import program
-
-from . import seeds
-from .exchange import Exchange, Tally
-from .group import Group
-from .keeper import Keeper
-from .loading import Loader
-from .order import PlannedStep
-from .replicas import Replicas
-from .state import TrackedState
+from clusterrun.training import seeds
+from clusterrun.training.checkpoint.committed_step import CommittedStep
+from clusterrun.training.checkpoint.tracked_state import TrackedState
+from clusterrun.training.data.loading import Loader
+from clusterrun.training.data.order import PlannedStep
+from clusterrun.training.ddp.exchange import Exchange, Tally
+from clusterrun.training.ddp.group import Group
+from clusterrun.training.ddp.replicas import Replicas
 
 
 class UnfinishedStep(RuntimeError):
@@ -26,22 +30,22 @@ class UnfinishedStep(RuntimeError):
 
 
 @dataclass(frozen=True)
-class Machinery:
+class LoopParts:
     """What all the steps of a loop share."""
 
     group: Group
     replicas: Replicas
     exchange: Exchange
     state: TrackedState
-    keeper: Keeper
+    committed: CommittedStep
     vote: Callable[[], tuple[bool, bool]]  # whether to stop, and whether to save, after this step
 
 
 class Step:
-    """Iterate over it for this rank's micro-batches, and call `backward` once for each."""
+    """One optimizer step. Iterate over it for this rank's micro-batches, and call `backward` once for each."""
 
     def __init__(
-        self, number: int, plan: PlannedStep, seed: int, loader: Loader, shared: Machinery, progress: dict[str, Any]
+        self, number: int, plan: PlannedStep, seed: int, loader: Loader, shared: LoopParts, progress: dict[str, Any]
     ) -> None:
         self.number = number
         self.epoch = plan.epoch
@@ -49,9 +53,15 @@ class Step:
         self.samples = plan.samples
         self.indices: list[int] = []  # of the micro-batch at hand
         self._micro_batches = plan.micro_batches
-        self._seed, self._loader, self._shared, self._progress = seed, loader, shared, progress
-        self._begun = self._weighted = self._committed = False
-        self._fetched = self._backwards = 0
+        self._seed = seed
+        self._loader = loader
+        self._shared = shared
+        self._progress = progress
+        self._begun = False
+        self._weighted = False
+        self._committed = False
+        self._fetched = 0
+        self._backwards = 0
         self._weight = 0.0
         self._failure: Exception | None = None
         self._agreed: Tally | None = None
@@ -85,7 +95,7 @@ class Step:
     def _fetch(self) -> Any:
         batch = self._loader.fetch()
         self._fetched += 1
-        # Loading in this process has used the generators; with workers it has not. Dropout must not depend on that.
+        # Seed again, so that dropout is the same whether the loading drew random numbers here or in a worker.
         seeds.seed_all(self._seed + self._fetched, self._shared.group.device)
         self._shared.replicas.reduce_in_next_pass(self._fetched == len(self))
         program.inside_step(True)
@@ -107,7 +117,8 @@ class Step:
         if not 0 <= amount < math.inf:
             raise ValueError(f"weight is {amount}, but must be finite and not negative.")
         self._weight += amount
-        self._weighted |= weight is not None
+        if weight is not None:
+            self._weighted = True
         # DDP divides by the number of ranks. The sum of the weights is not known yet, so the samples stand in for it.
         scale = amount * self._shared.group.size / self.samples
         scaled = loss if scale == 1 else loss * scale
@@ -127,7 +138,7 @@ class Step:
         Returning to `loop.steps` says the same. Call this before long work in the loop's body, such as validation.
         """
         self._require_gradients()
-        self._shared.keeper.commit(self.number, self._progress)
+        self._shared.committed.commit(self.number, self._progress)
         if not self._committed:
             self._committed = True
             program.beat(self.number)
@@ -135,6 +146,10 @@ class Step:
     # The rest is for Loop.
 
     def _reduce(self, loss: torch.Tensor | None, passed: bool = False) -> None:
+        """Run the step's last backward pass, if there is a `loss`, and exchange this rank's tally with the others.
+
+        `passed` says that the program went by the step without touching it.
+        """
         shared = self._shared
         stop, save = shared.vote()
         buffers = shared.replicas.buffers()
@@ -148,7 +163,7 @@ class Step:
         if total.weighted and total.weight:
             self._scale_gradients(self.samples / total.weight)
         if not shared.state.optimizers:
-            shared.keeper.begin_change()  # nothing will tell us when the program updates its weights
+            shared.committed.begin_change()  # nothing will tell us when the program updates its weights
         self._agreed = total
 
     def _scale_gradients(self, factor: float) -> None:
@@ -163,7 +178,7 @@ class Step:
                     gradient.mul_(factor)
 
     def _end(self) -> Tally:
-        """Control is back in `loop.steps`."""
+        """Commit the step once control is back in `loop.steps`, and return what the ranks have agreed on."""
         if self._agreed is None and not (self._begun and self._trains):
             for _ in range(len(self) - self._fetched):
                 self._loader.fetch()
@@ -183,7 +198,7 @@ class Step:
     def _allow_optimizer_step(self) -> None:
         self._require_gradients()
         if self._committed:
-            self._shared.keeper.begin_change()  # what was committed lacks this update
+            self._shared.committed.begin_change()  # what was committed lacks this update
             raise RuntimeError(f"The optimizer stepped after step.commit() in step {self.number}. Commit last.")
 
     def _require_gradients(self) -> None:

@@ -34,7 +34,7 @@ class EffortMeter:
         self._measured_at = 0.0
 
     def rest(self) -> None:
-        """A rank that makes progress needs no measuring."""
+        """Stop measuring, while the rank makes progress."""
         self._before = None
 
     def measure(self, processes: Iterable[psutil.Process]) -> None:
@@ -44,16 +44,20 @@ class EffortMeter:
             with contextlib.suppress(psutil.Error, OSError):
                 usage[process] = _usage(process)
         if self._before is not None:
-            seconds, nothing = now - self._measured_at, _Usage(0, 0, False)
+            seconds = now - self._measured_at
+            nothing = _Usage(0, 0, False)
             pairs = [(self._before.get(process, nothing), after) for process, after in usage.items()]
             cpu = sum(after.cpu_seconds - before.cpu_seconds for before, after in pairs)
             compiling = sum(after.cpu_seconds - before.cpu_seconds for before, after in pairs if after.compiler)
             io = sum(after.io_bytes - before.io_bytes for before, after in pairs)
             # Processor time comes in ticks, so an idle process shows one now and then, for user and system each.
             least = max(_BUSY_CORES * seconds, 2.5 * _CLOCK_TICK_SECONDS)
-            self.busy_ticks += cpu > least or io > _BUSY_BYTES_PER_SECOND * seconds
-            self.compiler_ticks += compiling > least
-        self._before, self._measured_at = usage, now
+            if cpu > least or io > _BUSY_BYTES_PER_SECOND * seconds:
+                self.busy_ticks += 1
+            if compiling > least:
+                self.compiler_ticks += 1
+        self._before = usage
+        self._measured_at = now
 
 
 def _usage(process: psutil.Process) -> _Usage:

@@ -66,8 +66,10 @@ class Observer:
             elif running and not anyone_seen:
                 heartbeat.activity = Activity.UNSEEN
             if heartbeat.progress != memory.progress:
-                memory.progress, memory.log_mark = heartbeat.progress, memory.log_size
-            heartbeat.log_mark, memory.log_size = memory.log_mark, log_size
+                memory.progress = heartbeat.progress
+                memory.log_mark = memory.log_size
+            heartbeat.log_mark = memory.log_mark
+            memory.log_size = log_size
             own_gpus = memory.gpus or self._assigned_gpus
             heartbeat.gpu_fault = gpus.faults(own_gpus, devices)
             heartbeat.gpu_squatters = gpus.squatters(own_gpus, self._nvml.at_start)
@@ -137,7 +139,8 @@ class Observer:
             memory.effort.measure(_tree(probed, alone=alone))
         else:
             memory.effort.rest()
-        heartbeat.busy_ticks, heartbeat.compiler_ticks = memory.effort.busy_ticks, memory.effort.compiler_ticks
+        heartbeat.busy_ticks = memory.effort.busy_ticks
+        heartbeat.compiler_ticks = memory.effort.compiler_ticks
 
         call = slot.read("call")
         if not stopped and not heartbeat.holds_gil and (slot.world_size > 1 or call == "init_process_group"):

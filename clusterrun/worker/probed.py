@@ -34,13 +34,16 @@ class Probed:
         self._outside_stack_at = 0.0
 
     def refresh(self) -> None:
+        """Note any new sample. If the process has died, keep a copy of its slot and remove its files."""
         if self.alive and not slots.owner_lives(self._descriptor):
-            self.alive, self.slot = False, slots.Slot.from_buffer_copy(self.slot)
+            self.alive = False
+            self.slot = slots.Slot.from_buffer_copy(self.slot)
             os.close(self._descriptor)
             for path in (self.path, self.dump):
                 path.unlink(missing_ok=True)
         if self.slot.samples != self._sampled[0]:
-            self._sampled, self._outside_stack_at = (self.slot.samples, time.monotonic()), 0.0
+            self._sampled = (self.slot.samples, time.monotonic())
+            self._outside_stack_at = 0.0
 
     @property
     def dump(self) -> Path:
@@ -60,7 +63,7 @@ class Probed:
         return False
 
     def sample_from_outside(self, *, stopped: bool) -> None:
-        """Stand in for a sampler that can't run. It corrects us as soon as it does."""
+        """Write the activity and the stack in place of a sampler that can't run. Its next sample overwrites them."""
         if not self.process or time.monotonic() < self._outside_stack_at:
             return
         stack = stacks.from_py_spy(self.process.pid)
@@ -80,6 +83,7 @@ class Probed:
 
 
 def _catches(pid: int, number: int) -> bool:
+    """Whether the process has a handler for the signal, so that sending it does no harm."""
     with contextlib.suppress(OSError):
         for line in Path(f"/proc/{pid}/status").read_text().splitlines():
             if line.startswith("SigCgt:"):

@@ -17,7 +17,7 @@ _PATIENCE_SECONDS = 3
 
 
 def from_py_spy(pid: int) -> list[Frame]:
-    """Empty where ptrace is not allowed."""
+    """The main thread's stack, read from outside. Empty where ptrace is not allowed."""
     program = shutil.which("py-spy", path=os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]))
     if not program:
         return []
@@ -33,13 +33,16 @@ def from_py_spy(pid: int) -> list[Frame]:
 
 
 def from_faulthandler(pid: int, signal_number: int, dump: Path) -> list[Frame]:
+    """The main thread's stack, which the process writes to `dump` when it gets the signal."""
     try:
         dump.write_bytes(b"")
         os.kill(pid, signal_number)
-        text, give_up = "", time.monotonic() + _PATIENCE_SECONDS / 3
+        text = ""
+        give_up = time.monotonic() + _PATIENCE_SECONDS / 3
         while time.monotonic() < give_up:
             time.sleep(0.02)
-            text, before = dump.read_text(errors="replace"), text
+            before = text
+            text = dump.read_text(errors="replace")
             if text and text == before:
                 break
     except OSError:
@@ -49,6 +52,6 @@ def from_faulthandler(pid: int, signal_number: int, dump: Path) -> list[Frame]:
 
 
 def _main_thread(stacks: list[list[Frame]]) -> list[Frame]:
-    """The one that the interpreter started: others begin in `threading`, or in the probe."""
+    """The main thread's stack among `stacks`. Other threads begin in `threading`, or in the probe."""
     mains = [s for s in stacks if s and not s[-1][0].endswith(("threading.py", "probe/side_threads.py"))]
     return max(mains, key=len, default=[])

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from clusterrun.jobs.manifests import ManifestError, read_manifests, read_sound
-from clusterrun.training.batching import Batching
-from clusterrun.training.order import DataOrder, Position
+from clusterrun.training.data.batching import Batching
+from clusterrun.training.data.order import DataOrder, Position
 from tests.speech.samples import RATE, ROWS, cut, write, write_all_kinds, write_ramp
 
 KINDS = ["voice.tsv", "brain.csv", "brain.json", "brain_on_one_line.json", "cuts.json", "cuts.jsonl", "cuts.jsonl.gz"]

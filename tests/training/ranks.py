@@ -18,7 +18,7 @@ import torch
 import torch._dynamo  # every optimizer imports it
 
 from clusterrun.probe import slot as slots
-from clusterrun.watchdog.ports import reserved_port
+from clusterrun.watchdog.attempt.ports import reserved_port
 
 PATIENCE_SECONDS = 120
 

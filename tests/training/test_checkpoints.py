@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from clusterrun.training import CheckpointError, checkpoints
-from clusterrun.training.checkpoints import Checkpoints
+from clusterrun.training import CheckpointError
+from clusterrun.training.checkpoint import folder as checkpoint_folder
+from clusterrun.training.checkpoint.folder import CheckpointFolder
 from tests.training.ranks import run
 
 
@@ -24,7 +25,7 @@ def is_whole(found):
 
 
 def saved(folder, *steps, keep=3):
-    store = Checkpoints(folder, keep, "launch")
+    store = CheckpointFolder(folder, keep, "launch")
     for step in steps:
         store.save(step, contents(step))
     return store
@@ -47,7 +48,7 @@ def test_a_kill_at_any_instant_leaves_a_whole_checkpoint(tmp_path):
         folder = tmp_path / "checkpoints"
         folder.mkdir()
         for attempt in range(200):
-            store = Checkpoints(folder, 1, f"attempt{attempt}")
+            store = CheckpointFolder(folder, 1, f"attempt{attempt}")
             reader, writer = multiprocessing.Pipe(duplex=False)
             if not (pid := os.fork()):
                 try:
@@ -141,14 +142,14 @@ def test_checksums_are_written_though_the_program_turned_them_off(tmp_path):
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
 def test_a_full_disk_is_named_in_the_systems_words(tmp_path, monkeypatch):
-    store, write = saved(tmp_path, 1, keep=1), checkpoints._write
+    store, write = saved(tmp_path, 1, keep=1), checkpoint_folder._write
 
     def write_to_a_full_device(file, what):
         with Path("/dev/full").open("wb") as full:
             os.dup2(full.fileno(), file.fileno())
         write(file, what)
 
-    monkeypatch.setattr(checkpoints, "_write", write_to_a_full_device)
+    monkeypatch.setattr(checkpoint_folder, "_write", write_to_a_full_device)
     with pytest.raises(CheckpointError, match=r"step-000000002\.pt.*No space left on device"):
         store.save(2, contents(2))
     assert names(tmp_path) == ["step-000000001.pt"] and is_whole(store.open())
@@ -165,7 +166,7 @@ def test_a_write_that_fails_part_way_is_named_too(tmp_path):
 
 
 def test_a_writer_that_falls_silent_is_replaced_but_not_for_ever(tmp_path, monkeypatch):
-    monkeypatch.setattr(checkpoints, "_WRITER_SILENCE_SECONDS", 0)
+    monkeypatch.setattr(checkpoint_folder, "_WRITER_SILENCE_SECONDS", 0)
     (tmp_path / ".step-000000001.launch.0.partial").touch()
     store = saved(tmp_path, 1)
     assert is_whole(store.open())

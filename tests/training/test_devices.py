@@ -27,7 +27,7 @@ def test_only_a_rescue_gives_up_on_a_slow_step(monkeypatch):
         monkeypatch.setattr(torch.cuda, name, contextlib.nullcontext)
     monkeypatch.setattr(torch.cuda, "Event", SlowEvent)
     monkeypatch.setattr(devices, "_SETTLE_SECONDS", 0)
-    readout = devices.Readout(torch.device("cuda", 0))
+    readout = devices.DeviceReader(torch.device("cuda", 0))
     readout.mark()
 
     def read():

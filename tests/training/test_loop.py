@@ -16,10 +16,10 @@ import torch.distributed as dist
 from torch import nn
 
 from clusterrun.training import CheckpointError, Loop, UnfinishedStep
-from clusterrun.training.group import choose_device
-from clusterrun.training.loading import moved
-from clusterrun.training.settings import Settings
-from clusterrun.watchdog.ports import reserved_port
+from clusterrun.training.data.loading import moved
+from clusterrun.training.ddp.group import choose_device
+from clusterrun.training.settings import TrainingSettings
+from clusterrun.watchdog.attempt.ports import reserved_port
 from tests.training.ranks import Ranks, run
 
 DATA = torch.arange(24.0).view(12, 2) / 24
@@ -243,12 +243,12 @@ def test_batches_of_any_shape_are_moved():
 
 
 def test_the_job_overrules_the_script():
-    script = Settings(32, 4, "global", Path("mine")).saving_every(10)
+    script = TrainingSettings(32, 4, "global", Path("mine")).saving_every(10)
     job = {"CLUSTERRUN_CHECKPOINT_DIR": "run", "CLUSTERRUN_BATCH_SCOPE": "rank"}
     assert script.overruled_by({"BATCH_SIZE": "1"}) == script
-    assert script.overruled_by(job) == Settings(32, 4, "global", Path("run"))
+    assert script.overruled_by(job) == TrainingSettings(32, 4, "global", Path("run"))
     job |= {"CLUSTERRUN_BATCH_SIZE": "8", "CLUSTERRUN_ACCUMULATION": "2", "CLUSTERRUN_CHECKPOINT_EVERY_SECONDS": "0.5"}
-    assert script.overruled_by(job) == Settings(8, 2, "rank", Path("run"), every_seconds=0.5)
+    assert script.overruled_by(job) == TrainingSettings(8, 2, "rank", Path("run"), every_seconds=0.5)
 
 
 DEVICES = {  # asked for, seen, local rank, device

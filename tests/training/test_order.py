@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 from clusterrun.training import EvaluationSampler, TrainingSampler
-from clusterrun.training.batching import Batching, split_evenly, split_within
-from clusterrun.training.order import ORDERS, DataOrder, Position
+from clusterrun.training.data.batching import Batching, split_evenly, split_within
+from clusterrun.training.data.order import ORDERS, DataOrder, Position
 
 quick = settings(max_examples=150, derandomize=True, deadline=None, database=None)
 

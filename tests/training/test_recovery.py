@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from clusterrun.probe.program import PLANNED_STOP_STATUS
-from clusterrun.training import checkpoints
+from clusterrun.training.checkpoint import folder as checkpoint_folder
 from tests.training.experiment import STEPS, Experiment, at
 from tests.training.ranks import hang, wait_until
 
@@ -75,13 +75,13 @@ def test_a_killed_ranks_peer_saves(experiment, undisturbed, victim):
 
 
 def test_of_many_failing_ranks_one_writes(experiment, monkeypatch):
-    write = checkpoints._write
+    write = checkpoint_folder._write
 
     def counted(*arguments):
         (experiment.folder / f"writer-{os.getpid()}").touch()
         write(*arguments)
 
-    monkeypatch.setattr(checkpoints, "_write", counted)
+    monkeypatch.setattr(checkpoint_folder, "_write", counted)
     with experiment.start(at("forward", range(4), 3, lambda: 1 / 0), ranks=4, batch_size=4) as ranks:
         assert ranks.statuses() == [1] * 4
     assert len(list(experiment.folder.glob("writer-*"))) == 1
@@ -149,7 +149,7 @@ def test_weights_that_the_program_overwrote_are_not_saved(experiment):
 
 
 def test_a_rank_that_wakes_during_the_rescue_waits_for_it(experiment, undisturbed, monkeypatch):
-    writing, write = threading.Event(), checkpoints._write
+    writing, write = threading.Event(), checkpoint_folder._write
     flag = experiment.folder / "hung"
 
     def write_once_the_trainer_waits(*arguments):
@@ -166,7 +166,7 @@ def test_a_rank_that_wakes_during_the_rescue_waits_for_it(experiment, undisturbe
             hang()
 
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoints, "_write", write_once_the_trainer_waits)
+        patch.setattr(checkpoint_folder, "_write", write_once_the_trainer_waits)
         with experiment.start(fault) as ranks:
             wait_until(flag.exists)
             assert ranks.rescue(1) == ""

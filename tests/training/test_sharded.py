@@ -8,9 +8,10 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 from clusterrun.probe.program import PLANNED_STOP_STATUS
-from clusterrun.training import Loop, checkpoints
-from clusterrun.training.keeper import Keeper, NotRescuable
-from clusterrun.training.plain import plain_copy
+from clusterrun.training import Loop
+from clusterrun.training.checkpoint import folder as checkpoint_folder
+from clusterrun.training.checkpoint.committed_step import CommittedStep, NotRescuable
+from clusterrun.training.checkpoint.safe_copy import safe_copy
 from tests.training.experiment import Noisy, network
 from tests.training.ranks import Ranks, run, wait_until
 
@@ -72,7 +73,7 @@ def test_it_says_so_and_resumes_from_the_periodic_checkpoint(tmp_path, build):
 
 def test_after_sigterm_no_rank_leaves_while_rank_0_writes(tmp_path, monkeypatch):
     """A launcher would end the writer with it."""
-    write, rescue = checkpoints._write, Keeper.rescue
+    write, rescue = checkpoint_folder._write, CommittedStep.rescue
     writing, stayed, go_on = (tmp_path / name for name in ("writing", "stayed", "go-on"))
 
     def write_slowly(*arguments):
@@ -80,10 +81,10 @@ def test_after_sigterm_no_rank_leaves_while_rank_0_writes(tmp_path, monkeypatch)
         wait_until(go_on.exists)
         write(*arguments)
 
-    def rescue_during_the_write(keeper):
+    def rescue_during_the_write(committed):
         wait_until(writing.exists)
         try:
-            rescue(keeper)
+            rescue(committed)
         except NotRescuable:
             stayed.touch()
             raise
@@ -98,8 +99,8 @@ def test_after_sigterm_no_rank_leaves_while_rank_0_writes(tmp_path, monkeypatch)
                     step.backward(F.cross_entropy(model(x), y))
                 optimizer.step()
 
-    monkeypatch.setattr(checkpoints, "_write", write_slowly)
-    monkeypatch.setattr(Keeper, "rescue", rescue_during_the_write)
+    monkeypatch.setattr(checkpoint_folder, "_write", write_slowly)
+    monkeypatch.setattr(CommittedStep, "rescue", rescue_during_the_write)
     with Ranks(main, 2, tmp_path) as ranks:
         wait_until(lambda: stayed.exists() or ranks.processes[1].exitcode is not None)
         assert ranks.processes[1].exitcode is None
@@ -208,4 +209,4 @@ UNLOADABLE = {
 def test_state_that_could_not_be_restored_is_refused_at_once(case):
     state, complaint = UNLOADABLE[case]
     with pytest.raises(TypeError, match=complaint):
-        plain_copy({"average": state}, "ema", torch.Tensor.detach)
+        safe_copy({"average": state}, "ema", torch.Tensor.detach)

@@ -4,7 +4,7 @@ import json
 import pytest
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler
 
-from clusterrun.training import liaison, remainder
+from clusterrun.training.frameworks import integration, rest_of_epoch
 
 CASES = {  # what each rank had left at size 4; the size now; whether it is fixed; what each rank gets
     "the same size changes nothing": ([[[0, 1, 2, 3]], [[4, 5]]], 4, True, [[[0, 1, 2, 3]], [[4, 5]]]),
@@ -22,10 +22,10 @@ CASES = {  # what each rank had left at size 4; the size now; whether it is fixe
 def test_the_rest_of_an_epoch_is_dealt_out(case, monkeypatch):
     left, size, fixed, expected = CASES[case]
     loader = DataLoader(range(8), size) if fixed else DataLoader(range(8), batch_sampler=[[0]])
-    batches = remainder.RecordedBatches.install(loader, size)
-    monkeypatch.setattr(remainder, "world_size", lambda: len(expected))
+    batches = rest_of_epoch.RecordedBatches.install(loader, size)
+    monkeypatch.setattr(rest_of_epoch, "world_size", lambda: len(expected))
     for rank, share in enumerate(expected):
-        monkeypatch.setattr(remainder, "rank", lambda rank=rank: rank)
+        monkeypatch.setattr(rest_of_epoch, "rank", lambda rank=rank: rank)
         assert batches.load(json.dumps({"size": 4, "ranks": left})) == share
 
 
@@ -37,7 +37,7 @@ UNLISTABLE = {
 
 @pytest.mark.parametrize("case", UNLISTABLE)
 def test_an_epoch_that_can_not_be_listed_is_left_alone(case):
-    assert remainder.RecordedBatches.install(DataLoader(range(8), 4, sampler=UNLISTABLE[case]), 4) is None
+    assert rest_of_epoch.RecordedBatches.install(DataLoader(range(8), 4, sampler=UNLISTABLE[case]), 4) is None
 
 
 class Stream(IterableDataset):
@@ -58,18 +58,18 @@ MISMATCHED = {
 def test_a_loader_that_ignores_the_jobs_size_is_reported(case, monkeypatch):
     loader, reported = MISMATCHED[case]
     monkeypatch.setenv("CLUSTERRUN_BATCH_SIZE", "4")
-    monkeypatch.setattr(liaison, "tell", (told := []).append)
-    remainder.RecordedBatches.install(loader, 4)
-    liaison.Liaison().check_batch_size(remainder.fixed_batch_size(loader))
-    assert ["makes batches of 8" in text for text in told] == [True] * reported
+    monkeypatch.setattr(integration, "tell", (told := []).append)
+    rest_of_epoch.RecordedBatches.install(loader, 4)
+    integration.Integration().check_batch_size(rest_of_epoch.fixed_batch_size(loader))
+    assert ["makes batches of 8" in text for text in told] == ([True] if reported else [])
 
 
 def test_the_program_still_finds_its_batch_samplers_attributes():
     loader = DataLoader(range(8), 4, drop_last=True)
-    remainder.RecordedBatches.install(loader, 4)
+    rest_of_epoch.RecordedBatches.install(loader, 4)
     assert (loader.batch_sampler.batch_size, loader.batch_sampler.drop_last) == (4, True)
 
 
 def test_indices_that_are_no_plain_values_do_not_fail_a_save():
-    batches = remainder.RecordedBatches.install(DataLoader(range(8), batch_sampler=[[slice(0, 4)]]), 4)
+    batches = rest_of_epoch.RecordedBatches.install(DataLoader(range(8), batch_sampler=[[slice(0, 4)]]), 4)
     assert list(batches) and batches.dump(0) == ""

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from .sharded import is_sharded
+from clusterrun.training.checkpoint.sharded import is_sharded
 
 
 class Replicas:
@@ -41,7 +41,7 @@ class Replicas:
                 model.require_backward_grad_sync = reduce
 
     def check_reduced(self) -> None:
-        """DDP would report an unused parameter a step later, after gradients of one rank alone had been committed."""
+        """Raise now for an unused parameter. DDP would do so a step later, after unreduced gradients were committed."""
         for model in self.models:
             model._check_reducer_finalized()
 
@@ -69,6 +69,8 @@ class Replicas:
 
 
 class _Idle(nn.Module):
+    """Stands in for a model on a rank without samples. Its output depends on every parameter, and adds no gradient."""
+
     def __init__(self, real: nn.Module) -> None:
         super().__init__()
         self._trained = [parameter for parameter in real.parameters() if parameter.requires_grad]
@@ -77,11 +79,14 @@ class _Idle(nn.Module):
 
     def forward(self, _: torch.Tensor) -> Any:
         gradients = [_no_rows(parameter) if id(parameter) in self._sparse else None for parameter in self._trained]
-        return _Give.apply(gradients, *self._trained)
+        return _FixedGradients.apply(gradients, *self._trained)
 
 
-class _Give(torch.autograd.Function):
-    """DDP takes a gradient of None as "not used here", so a parameter that no rank used stays without one."""
+class _FixedGradients(torch.autograd.Function):
+    """Gives each parameter a ready-made gradient.
+
+    DDP takes a gradient of None as "not used here", so a parameter that no rank used stays without one.
+    """
 
     @staticmethod
     def forward(context: Any, gradients: list[torch.Tensor | None], *parameters: torch.Tensor) -> torch.Tensor:

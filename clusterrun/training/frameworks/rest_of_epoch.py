@@ -15,15 +15,15 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from .liaison import rank, world_size
-from .messages import default_device, gather_texts
+from clusterrun.training.ddp.collectives import default_device, gather_texts
+from clusterrun.training.frameworks.integration import rank, world_size
 
-Batch = list[Any]  # of the dataset's indices
+Indices = list[Any]  # of one batch
 _MOST_SAMPLES = 20_000_000  # in an epoch, over all ranks: each of them holds the whole list during a save
 
 
 def fixed_batch_size(loader: object) -> int | None:
-    """None where batches vary in size, or the loader doesn't make them."""
+    """The size of the loader's batches. None where they vary in size, or the loader doesn't make them."""
     return getattr(getattr(loader, "batch_sampler", None), "batch_size", None)
 
 
@@ -34,12 +34,12 @@ class RecordedBatches:
         self._inner: Any = loader.batch_sampler
         self._fixed_size = fixed_batch_size(loader)
         self._size = self._fixed_size or job_size
-        self.epoch: list[Batch] = []
+        self.epoch: list[Indices] = []
         self._skip: int | None = None
 
     @classmethod
     def install(cls, loader: object, job_size: int | None) -> RecordedBatches | None:
-        """None for a loader that draws no lists of indices, or too many."""
+        """Put a recorder into `loader`, and return it. None if the loader draws no lists of indices, or too many."""
         if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
             return None
         if isinstance(loader.batch_sampler, cls):
@@ -59,19 +59,24 @@ class RecordedBatches:
     def __len__(self) -> int:
         return len(self._inner)
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[Indices]:
         # A generator, because a loader with workers calls this twice and reads only the second.
-        skip, self._skip = self._skip, None
+        skip = self._skip
+        self._skip = None
         if skip is None:
             self.epoch = [list(batch) for batch in self._inner]
         yield from self.epoch[skip:]
 
-    def go_on(self, done: int, rest: list[Batch]) -> None:
-        """The next epoch to begin is one that has had `done` batches, and ends with `rest`."""
-        self.epoch, self._skip = [[]] * done + rest, done
+    def go_on(self, done: int, rest: list[Indices]) -> None:
+        """Make the next epoch count `done` batches as read already, and then yield `rest`."""
+        self.epoch = [[]] * done + rest
+        self._skip = done
 
     def dump(self, done: int, end: int | None = None) -> str:
-        """A collective: what all ranks have left after `done` batches. Empty if the indices are no plain values."""
+        """The batches that all ranks have left after `done`, as JSON. All ranks must call this.
+
+        It is empty if the indices are not plain values.
+        """
         try:
             own = json.dumps(self.epoch[done:end], default=operator.index, separators=(",", ":"))
         except TypeError:
@@ -79,33 +84,39 @@ class RecordedBatches:
         ranks = gather_texts(own, default_device()) if world_size() > 1 else [own]
         return f'{{"size":{json.dumps(self._size)},"ranks":[{",".join(ranks)}]}}' if all(ranks) else ""
 
-    def load(self, dumped: str) -> list[Batch]:
-        """This rank's share, cut to today's batch size."""
+    def load(self, dumped: str) -> list[Indices]:
+        """This rank's share of what `dump` returned, cut to the present batch size."""
         saved = json.loads(dumped)
         in_order = [batch for turn in itertools.zip_longest(*saved["ranks"]) for batch in turn if batch]
         pieces = [piece for batch in in_order for piece in _cut(batch, self._pieces(batch, saved["size"]))]
         return _even_out(pieces, world_size())[rank() :: world_size()]
 
-    def _pieces(self, batch: Batch, old_size: int | None) -> int:
+    def _pieces(self, batch: Indices, old_size: int | None) -> int:
         if self._fixed_size:
             return math.ceil(len(batch) / self._fixed_size)
         return min(len(batch), math.ceil(old_size / self._size)) if old_size and self._size else 1
 
 
 def _samples(batch_sampler: Any) -> float:
-    """At least this many. A BatchSampler has `__len__` even where its sampler has none, and may never end."""
+    """About how many samples an epoch has, or infinity if that is unknown.
+
+    A BatchSampler has `__len__` even where its sampler has none, and then it may never end.
+    """
     try:
         return len(batch_sampler) * (getattr(batch_sampler, "batch_size", None) or 1)
     except (TypeError, NotImplementedError):
         return math.inf
 
 
-def _cut(batch: Batch, pieces: int) -> list[Batch]:
+def _cut(batch: Indices, pieces: int) -> list[Indices]:
     return [batch[len(batch) * n // pieces : len(batch) * (n + 1) // pieces] for n in range(pieces)]
 
 
-def _even_out(batches: list[Batch], ranks: int) -> list[Batch]:
-    """A rank with a batch fewer would hang the others. Only where all batches are single samples is one repeated."""
+def _even_out(batches: list[Indices], ranks: int) -> list[Indices]:
+    """Split batches until every rank has equally many, since a rank with fewer would hang the others.
+
+    A sample is repeated only where all batches are single samples.
+    """
     while len(batches) % ranks:
         place = max(range(len(batches)), key=lambda n: (len(batches[n]), n))
         batch = batches[place]

@@ -10,19 +10,21 @@ from typing import Any
 from torch.optim import Optimizer
 
 from clusterrun.probe.oom import is_oom
+from clusterrun.training.checkpoint import folder as checkpoint_folder
+from clusterrun.training.checkpoint.folder import CheckpointError, CheckpointFolder, NewestCheckpoint
+from clusterrun.training.checkpoint.tracked_state import TrackedState
+from clusterrun.training.ddp.group import Group
+from clusterrun.training.notes import tell
 
-from . import checkpoints
-from .checkpoints import CheckpointError, Checkpoints, Found
-from .group import Group
-from .notes import tell
-from .state import TrackedState
 
+def open_checkpoints(folder: Path, keep: int, group: Group) -> tuple[CheckpointFolder, LoadedCheckpoint | None]:
+    """Open the folder, and load its newest whole checkpoint, if there is one.
 
-def open_checkpoints(folder: Path, keep: int, group: Group) -> tuple[Checkpoints, Restoration | None]:
-    """Rank 0 chooses for all: ranks that each looked at shared storage might see different files."""
+    Rank 0 chooses for all, because ranks that each looked at shared storage might see different files.
+    """
     launch = group.decided_by_rank_0(lambda: secrets.token_hex(4))
-    store = Checkpoints(folder.expanduser().absolute(), keep, launch)
-    found: Found | None = None
+    store = CheckpointFolder(folder.expanduser().absolute(), keep, launch)
+    found: NewestCheckpoint | None = None
 
     def choose() -> str:
         nonlocal found
@@ -35,18 +37,18 @@ def open_checkpoints(folder: Path, keep: int, group: Group) -> tuple[Checkpoints
     if not name:
         return store, None
     path = store.folder / name
-    return store, Restoration(path, found.contents if found else checkpoints.load(path))
+    return store, LoadedCheckpoint(path, found.contents if found else checkpoint_folder.load(path))
 
 
-class Restoration:
-    def __init__(self, path: Path, contents: checkpoints.Contents) -> None:
+class LoadedCheckpoint:
+    def __init__(self, path: Path, contents: checkpoint_folder.Contents) -> None:
         self.path = path
         self.step: int = contents["step"]
         self.progress: dict[str, Any] = contents["progress"]
         self._states: dict[str, Any] = contents["state"]
 
     def restore(self, state: TrackedState, names: Iterable[str]) -> None:
-        # A scheduler that was made after its optimizer was restored has reset the learning rate.
+        # Optimizers are restored again each time, because making a scheduler resets its optimizer's learning rate.
         optimizers = [name for name, item in state.objects.items() if isinstance(item, Optimizer)]
         for name in dict.fromkeys([*names, *optimizers]):
             if name not in self._states:

@@ -10,14 +10,17 @@ from typing import Any
 
 import torch
 
-from .sharded import is_shard
+from clusterrun.training.checkpoint.sharded import is_shard
 
 _ATOMS = frozenset({bool, int, float, str, type(None)})
 _loadable: set[type] = set()
 
 
-def plain_copy(value: Any, name: str, tensor: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    """`tensor` says what stands in for each tensor. What could not be loaded is refused now, not at the resume."""
+def safe_copy(value: Any, name: str, tensor: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    """A copy of `value`, with `tensor(t)` in place of each tensor `t`.
+
+    What could not be loaded again is refused now, and not at the resume. `name` is for that error.
+    """
     kind = type(value)
     if kind in _ATOMS:
         return value
@@ -30,16 +33,16 @@ def plain_copy(value: Any, name: str, tensor: Callable[[torch.Tensor], torch.Ten
         if kind in (OrderedDict, Counter):
             vars(copied := kind()).update(vars(value))  # a module's has attributes
         for key, item in value.items():
-            plain_key = key if type(key) in _ATOMS else plain_copy(key, name, tensor)
-            copied[plain_key] = item if type(item) in _ATOMS else plain_copy(item, name, tensor)
+            plain_key = key if type(key) in _ATOMS else safe_copy(key, name, tensor)
+            copied[plain_key] = item if type(item) in _ATOMS else safe_copy(item, name, tensor)
         return copied
     if kind in (list, tuple):
-        return kind([item if type(item) in _ATOMS else plain_copy(item, name, tensor) for item in value])
+        return kind([item if type(item) in _ATOMS else safe_copy(item, name, tensor) for item in value])
     if kind.__module__ == "numpy" and getattr(value, "shape", None) == ():  # such as a learning rate from numpy.cos
         return value.item()
     _check_loadable(value, name)
     if kind is set:
-        return {plain_copy(item, name, tensor) for item in value}
+        return {safe_copy(item, name, tensor) for item in value}
     return copy.deepcopy(value)
 
 

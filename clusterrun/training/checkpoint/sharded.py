@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from .messages import on_any_rank
+from clusterrun.training.ddp.collectives import on_any_rank
 
 
 def is_sharded(item: object) -> bool:
@@ -43,7 +43,7 @@ def gather(item: object, modules: list[nn.Module]) -> Any:
 
 
 def restore(item: object, state: Any, modules: list[nn.Module]) -> bool:
-    """False if `item` can load its whole state by itself."""
+    """Give a sharded `item` its part of `state`. Returns False for one that can load the whole state by itself."""
     model = sharded_model_of(item, modules)
     if model is None or (isinstance(item, Optimizer) and not state["state"]):
         return False
@@ -67,6 +67,7 @@ def restore(item: object, state: Any, modules: list[nn.Module]) -> bool:
 
 
 def sharded_model_of(item: object, modules: list[nn.Module]) -> nn.Module | None:
+    """The sharded module that `item` is, or whose parameters it optimizes. None if there is none."""
     if isinstance(item, nn.Module):
         return _resharded(item) if is_sharded(item) else None
     if isinstance(item, Optimizer):
@@ -86,7 +87,7 @@ def sharded_model_of(item: object, modules: list[nn.Module]) -> nn.Module | None
 
 
 def _resharded(model: nn.Module) -> nn.Module:
-    """After a forward pass without a backward one, a model holds gathered copies in place of its parameters."""
+    """`model` with its own shards again. After a forward pass with no backward one, it holds gathered copies."""
     layer: Any
     for layer in model.modules():
         if _is_a(layer, "FSDPModule"):

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from .batching import Batching
-from .order import Position
+from clusterrun.training.data.batching import Batching
+from clusterrun.training.data.order import Position
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Conditions:
     batching: Batching
 
     def progress(self, position: Position) -> dict[str, Any]:
-        """For the checkpoint."""
+        """These conditions and `position`, as a checkpoint stores them."""
         return {
             "stage": self.stage,
             "order": self.order,
@@ -28,9 +28,13 @@ class Conditions:
 
 
 def resume(saved: dict[str, Any], now: Conditions, batch_statistics: bool) -> tuple[Position, list[str]]:
-    position, before, notes = Position.from_plain(saved["position"]), Batching(**saved["batch"]), []
+    """The position to go on from, given a checkpoint's `saved` progress, and what to tell the user."""
+    position = Position.from_plain(saved["position"])
+    before = Batching(**saved["batch"])
+    notes = []
     if saved["order"] != now.order or before.budget != now.batching.budget:
-        old, new = {**saved["order"], "budget": before.budget}, {**now.order, "budget": now.batching.budget}
+        old = {**saved["order"], "budget": before.budget}
+        new = {**now.order, "budget": now.batching.budget}
         changed = ", ".join(sorted(key for key in old.keys() | new.keys() if old.get(key) != new.get(key)))
         consequence = f"epoch {position.epoch} starts again" if position.taken else "the data order differs from here"
         notes.append(f"The data or its order has changed since the checkpoint ({changed}), so {consequence}.")

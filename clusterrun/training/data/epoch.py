@@ -8,14 +8,14 @@ from itertools import islice
 
 import torch
 
-from . import seeds
-from .batching import Batching, Cut, split_evenly, split_within
+from clusterrun.training import seeds
+from clusterrun.training.data.batching import Batching, Cut, split_evenly, split_within
 
 
 class Epoch:
-    """`samples` is cut into runs. By count, a run is a step; under a budget, it is one rank's share of a step.
+    """Cuts `samples` into runs. A run is a step where samples are counted, and one rank's share under a budget.
 
-    `samples` is less than `whole` where the epoch was begun at another effective batch.
+    `whole` is all of the epoch. `samples` is only its rest where the epoch was begun at another effective batch.
     """
 
     def __init__(
@@ -29,10 +29,14 @@ class Epoch:
         shuffle_steps: bool,
         seed: int,
     ) -> None:
-        self._samples, self._whole, self._cut, self._seed = samples, whole, cut, seed
+        self._samples = samples
+        self._whole = whole
+        self._cut = cut
+        self._seed = seed
         self._lengths = lengths if cut.shares else None
         self._runs_per_step = cut.shares or 1
-        self._fills, self._shuffles_steps = last == "fill", shuffle_steps
+        self._fills = last == "fill"
+        self._shuffles_steps = shuffle_steps
         if self._lengths is None:
             edges = torch.cat([torch.arange(0, len(samples), cut.effective), torch.tensor([len(samples)])])
             full = len(samples) // cut.effective
@@ -41,7 +45,7 @@ class Epoch:
             full = (len(edges) - 1) // self._runs_per_step
         self._full = full
         has_short = full * self._runs_per_step < len(edges) - 1
-        self._steps = full + (has_short and last != "drop")
+        self._steps = full + 1 if has_short and last != "drop" else full
         self._edges = self._spread(edges, cut.reach) if has_short and cut.reach and last == "keep" else edges
         # A short step stays last.
         self._sequence = torch.arange(self._steps)
@@ -56,7 +60,8 @@ class Epoch:
         step = int(self._sequence[index]) if self._shuffles_steps else index
         first = step * self._runs_per_step
         edges = self._edges[first : first + self._runs_per_step + 1].tolist()
-        start, end = edges[0], edges[-1]
+        start = edges[0]
+        end = edges[-1]
         fills = self._fills and step == self._full
         if self._lengths is None:
             samples = self._samples[start:end]
@@ -66,7 +71,8 @@ class Epoch:
             count = self._cut.effective if fills else end - start
             return split_evenly(dealt, batching.parts(count)), count
 
-        count, lacking = end - start, self._runs_per_step - (len(edges) - 1)
+        count = end - start
+        lacking = self._runs_per_step - (len(edges) - 1)
         share = self._samples[edges[rank] : edges[rank + 1]] if rank < len(edges) - 1 else self._samples[:0]
         if fills:
             extra = self._other_shares(self._samples[start:end], lacking, self._lengths)
@@ -77,6 +83,7 @@ class Epoch:
         return split_within(share.tolist(), self._lengths[share].tolist(), batching.held), count
 
     def in_lockstep(self, batching: Batching) -> bool:
+        """Whether all ranks have equally many micro-batches in every step."""
         ends_short = self._steps > self._full and not self._fills
         if self._lengths is not None:
             return batching.world_size == 1 or (batching.accumulation == 1 and not ends_short)
@@ -125,9 +132,11 @@ def pack(lengths: torch.Tensor, budget: float) -> torch.Tensor:
     sums = array.array("d", [0.0]) * (count + 1)
     if count:
         torch.frombuffer(sums, dtype=torch.float64)[1:].copy_(lengths).cumsum_(0)
-    edges, start = array.array("q", [0]), 0
+    edges = array.array("q", [0])
+    start = 0
     while start < count:
-        limit, end = sums[start] + budget, start + 64
+        limit = sums[start] + budget
+        end = start + 64
         if end > count or sums[end] <= limit:
             end = count + 1
         start = bisect_right(sums, limit, start + 2, end) - 1

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import torch
 
-from .devices import wait_for_device
-from .group import Group
+from clusterrun.training.ddp.group import Group
+from clusterrun.training.devices import wait_for_device
 
 _WORD_BYTES = 8
 _FRACTION = 2**32
@@ -17,7 +17,7 @@ _HEADER_WORDS = 6
 
 @dataclass(frozen=True)
 class Tally:
-    """One rank's say, or the sum over all ranks."""
+    """One rank's votes and weights in a step, or their sum over all ranks."""
 
     stop: int = 0
     save: int = 0

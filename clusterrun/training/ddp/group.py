@@ -12,9 +12,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .checkpoints import CheckpointError
-from .messages import gather_texts
-from .settings import Settings
+from clusterrun.training.checkpoint.folder import CheckpointError
+from clusterrun.training.ddp.collectives import gather_texts
+from clusterrun.training.settings import TrainingSettings
 
 _GATHERED_BYTES = 64 * 1024
 
@@ -27,7 +27,7 @@ os.register_at_fork(after_in_child=lambda: _inherited_work.extend(_recent_work))
 
 
 def choose_device(gpus_asked: int | None, gpus_seen: int, local_rank: int) -> torch.device:
-    """`gpus_asked` is None outside a run, where any GPU that is there is used."""
+    """The device of this rank. `gpus_asked` is None outside a run, where any GPU that is there is used."""
     if gpus_asked and not gpus_seen:
         raise RuntimeError(
             f"The job asks for {gpus_asked} GPU(s) a node, but torch {torch.__version__} sees none "
@@ -44,9 +44,12 @@ def choose_device(gpus_asked: int | None, gpus_seen: int, local_rank: int) -> to
 
 
 class Group:
-    """A lone process gets a group of one, so that a script behaves the same however it is started."""
+    """Joins the process group, unless the program has done so, and chooses the rank's device.
 
-    def __init__(self, settings: Settings, device: str | torch.device | None) -> None:
+    A lone process gets a group of one, so that a script behaves the same however it is started.
+    """
+
+    def __init__(self, settings: TrainingSettings, device: str | torch.device | None) -> None:
         if device is None or torch.device(device) == torch.device("cuda"):
             gpus_asked = settings.gpus_per_node if device is None else settings.gpus_per_node or 1
             gpus_seen = torch.cuda.device_count() if gpus_asked != 0 and torch.cuda.is_available() else 0
@@ -74,8 +77,9 @@ class Group:
         dist.init_process_group("nccl" if self.device.type == "cuda" else "gloo", **options)
 
     def decided_by_rank_0(self, decide: Callable[[], str]) -> str:
-        """If `decide` fails, all ranks fail with its words, so that every log has the cause."""
-        decision, failure = "", None
+        """Call `decide` on rank 0, and give all ranks its result. If it fails, all raise, and so log the cause."""
+        decision = ""
+        failure = None
         if self.rank == 0:
             try:
                 decision = decide()
@@ -88,7 +92,7 @@ class Group:
         return str(decision)
 
     def start_sum(self, tensor: torch.Tensor) -> Callable[[], None]:
-        """Returns the call that waits until `tensor` holds the sum over all ranks."""
+        """Begin to sum `tensor` over all ranks, in place. Returns the call that waits for the sum."""
         parts = []
         # gloo gathers in a quarter of the messages that it reduces in, and each one takes a core from the training.
         if tensor.is_cpu and tensor.nbytes * self.size <= _GATHERED_BYTES:

@@ -13,8 +13,8 @@ class Cut:
     """All that decides where an epoch is cut into steps. A shrink leaves it as it is."""
 
     effective: int  # over all ranks and micro-batches
-    shares: int | None = None  # under a budget, which is filled rank by rank: the number of ranks
-    reach: int | None = None  # where no rank may sit a step out: the number of ranks
+    shares: int | None = None  # the number of ranks, if a budget is filled rank by rank
+    reach: int | None = None  # the number of ranks, if each must have a sample in every step
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Batching:
 
     @property
     def held(self) -> float:
-        """The most that one rank holds at once."""
+        """The largest micro-batch of one rank."""
         return self.size / self.world_size if self.scope == "global" else self.size
 
     @property
@@ -52,14 +52,18 @@ class Batching:
 
 
 def split_evenly(samples: list[int], parts: int) -> list[list[int]]:
-    """16 in four is 4+4+4+4 even where 5 would fit: a last micro-batch of one would crash BatchNorm."""
+    """Split `samples` into micro-batches of nearly equal size.
+
+    16 in four parts is 4+4+4+4 even where 5 would fit, because a last micro-batch of one would crash BatchNorm.
+    """
     parts = min(parts, len(samples))
     return [samples[len(samples) * part // parts : len(samples) * (part + 1) // parts] for part in range(parts)]
 
 
 def split_within(samples: list[int], lengths: Sequence[float], budget: float) -> list[list[int]]:
     """The fewest micro-batches that each stay within `budget`. A sample that is over it by itself goes alone."""
-    edges, held = [0], 0.0
+    edges = [0]
+    held = 0.0
     for place, length in enumerate(lengths):
         if place and held + length > budget:
             edges.append(place)

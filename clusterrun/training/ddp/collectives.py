@@ -1,4 +1,4 @@
-"""Small collectives. Torch's own for objects use pickle, and anyone on the network can try to join a process group."""
+"""Small collectives that use no pickle, as torch's own for objects do: anyone on the network can try to join."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 
 def default_device() -> torch.device:
-    """One that the default process group can send from."""
+    """A device that the default process group can send from."""
     kinds = [pair.partition(":")[0] for pair in dist.get_backend_config().split(",")]  # as in "cpu:gloo,cuda:nccl"
     if "cpu" in kinds or (kinds[0] == "cuda" and not torch.cuda.is_available()):
         return torch.device("cpu")
@@ -29,7 +29,8 @@ def gather_texts(own: str, device: torch.device) -> list[str]:
     sent = torch.frombuffer(bytearray(encoded.ljust(int(longest), b"\0")), dtype=torch.uint8).to(device)
     received = [torch.empty_like(sent) for _ in range(dist.get_world_size())]
     dist.all_gather(received, sent)
-    texts, room = [], bytearray(len(sent))
+    texts = []
+    room = bytearray(len(sent))
     for tensor in received:
         torch.frombuffer(room, dtype=torch.uint8).copy_(tensor)
         texts.append(room.rstrip(b"\0").decode(errors="surrogateescape"))

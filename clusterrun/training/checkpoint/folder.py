@@ -1,4 +1,9 @@
-"""A folder of checkpoints, which a kill at any instant leaves usable."""
+"""A folder of checkpoints, which a kill at any instant leaves usable.
+
+Each checkpoint is one file, `step-N.pt`, which is written under another name and then renamed. It holds only plain
+values and tensors, and no name of a class of ours. When several ranks try to save the same step, the one that creates
+the partial file writes it, and the others wait.
+"""
 
 from __future__ import annotations
 
@@ -30,24 +35,30 @@ class CheckpointError(RuntimeError):
 
 
 @dataclass(frozen=True)
-class Found:
+class NewestCheckpoint:
     path: Path
     contents: Contents
     skipped: list[str]  # each newer file, and what is wrong with it
 
 
-class Checkpoints:
-    """`launch` is the same on all ranks of one attempt, and differs from every other attempt's."""
+class CheckpointFolder:
+    """Finds, writes and prunes the checkpoints in `folder`.
+
+    `launch` names the partial files. It is the same on all ranks of one attempt, and differs from every other
+    attempt's.
+    """
 
     def __init__(self, folder: Path, keep: int, launch: str) -> None:
-        self.folder, self._keep, self._launch = folder, keep, launch
+        self.folder = folder
+        self._keep = keep
+        self._launch = launch
 
     def saved(self) -> list[tuple[int, Path]]:
-        """Newest first."""
+        """The step and the path of each checkpoint, newest first."""
         matches = (_NAME.fullmatch(path.name) for path in self.folder.iterdir())
         return sorted(((int(match[1]), self.folder / match[0]) for match in matches if match), reverse=True)
 
-    def open(self) -> Found | None:
+    def open(self) -> NewestCheckpoint | None:
         """Find the newest whole checkpoint, and tidy up after earlier attempts. For one rank to call."""
         self.folder.mkdir(parents=True, exist_ok=True)
         for partial in self.folder.glob(".step-*.partial"):
@@ -66,10 +77,10 @@ class Checkpoints:
                     f"{path} has format {contents['format']}, and this clusterrun reads up to {FORMAT}, so "
                     "no checkpoint can be loaded. Upgrade clusterrun."
                 )
-            # Under their own names they would count as kept, and as steps that need no saving.
+            # Rename the damaged files, or they would count as kept, and as steps that need no saving.
             for bad in damaged:
                 bad.replace(bad.with_suffix(".damaged"))
-            return Found(path, contents, list(damaged.values()))
+            return NewestCheckpoint(path, contents, list(damaged.values()))
         if damaged:
             raise CheckpointError(
                 f"In {self.folder}, no checkpoint can be loaded: {'; '.join(damaged.values())}. "
@@ -99,15 +110,18 @@ class Checkpoints:
     def _write_or_wait(
         self, step: int, partial: Path, path: Path, contents: Contents, confirm: Callable[[], None]
     ) -> bool:
-        """False if another rank began to write `partial`, and fell silent."""
-        size, grew_at, pause = -1, time.monotonic(), 0.01
+        """Write the checkpoint, or wait for the rank that does. Returns False if that rank has stopped writing."""
+        size = -1
+        grew_at = time.monotonic()
+        pause = 0.01
         while not self._has(step):
             try:
                 file = partial.open("xb")
             except FileExistsError:
                 with contextlib.suppress(FileNotFoundError):
                     if (now := partial.stat().st_size) != size:
-                        size, grew_at = now, time.monotonic()
+                        size = now
+                        grew_at = time.monotonic()
                 if time.monotonic() - grew_at > _WRITER_SILENCE_SECONDS:
                     return False
                 time.sleep(pause)
@@ -160,7 +174,7 @@ def _write(file: BinaryIO, contents: Contents) -> None:
 
 @contextlib.contextmanager
 def _checksums_on() -> Iterator[None]:
-    """A program may have turned them off for its own files."""
+    """Have torch write checksums, which a program may have turned off for its own files."""
     if getattr(torch.serialization, "get_crc32_options", lambda: True)():
         yield
         return
@@ -183,12 +197,15 @@ def _sync_folder(folder: Path) -> None:
 
 
 def _is_no_fault_of_the_file(error: Exception) -> bool:
-    """Falling back after such an error would throw away a good checkpoint. A damaged offset gives EINVAL."""
+    """Whether loading failed for lack of memory or because of the storage, so that the file may well be good.
+
+    EINVAL does not count: a damaged offset in the file causes it.
+    """
     return is_oom(error) or (isinstance(error, OSError) and error.errno not in (None, errno.EINVAL))
 
 
 def _system_error_behind(error: BaseException | None) -> OSError | None:
-    """torch.save hides a failed write behind an error of its own."""
+    """The system's error that made a write fail, if any. torch.save hides it behind an error of its own."""
     if isinstance(error, RuntimeError) and not isinstance(error, CheckpointError):
         error = error.__context__
     return error if isinstance(error, OSError) else None

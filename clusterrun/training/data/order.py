@@ -1,4 +1,9 @@
-"""Which samples make each step. A function of the seed, the epoch and the effective batch; it reads no data."""
+"""Which samples make each step. A function of the seed, the epoch and the effective batch; it reads no data.
+
+`DataOrder` arranges an epoch's samples, `epoch.py` cuts them into steps, and `batching.py` splits a rank's share into
+micro-batches. A checkpoint stores only a `Position`. Since a shrink keeps the effective batch, every step has the same
+samples after it.
+"""
 
 from __future__ import annotations
 
@@ -8,9 +13,9 @@ from typing import Any
 
 import torch
 
-from . import seeds
-from .batching import Batching, Cut
-from .epoch import Epoch
+from clusterrun.training import seeds
+from clusterrun.training.data.batching import Batching, Cut
+from clusterrun.training.data.epoch import Epoch
 
 ORDERS = ("shuffle", "ascending", "descending", "bucketed")
 LAST_BATCHES = ("keep", "drop", "fill")
@@ -24,6 +29,8 @@ Lengths = Sequence[float] | torch.Tensor
 
 @dataclass(frozen=True)
 class Position:
+    """How far training has come through the data."""
+
     epoch: int = 0
     # The steps taken in this epoch: one entry, unless the effective batch changed on the way.
     taken: tuple[tuple[Cut, int], ...] = ()
@@ -48,7 +55,7 @@ class PlannedStep:
     epoch_steps: int
 
     def steps_after(self, epochs: int) -> int:
-        """Up to the end of training, if later epochs have as many steps as this one."""
+        """The steps from this one to the end of training, if later epochs have as many steps as this one."""
         in_epoch = 0 if self.ends_epoch else self.epoch_steps - sum(steps for _, steps in self.after.taken)
         return in_epoch + (epochs - self.epoch - 1) * self.epoch_steps
 
@@ -74,13 +81,16 @@ class DataOrder:
                 raise ValueError(f"{name} is {value!r}, but must be one of: {', '.join(choices)}.")
         if lengths is None and order != "shuffle":
             raise ValueError(f"order={order!r} needs `lengths`, one for each sample.")
-        self._samples, self._seed, self._order, self._last = samples, int(seed), order, last
+        self._samples = samples
+        self._seed = int(seed)
+        self._order = order
+        self._last = last
         self._lengths = None if lengths is None else checked_lengths(lengths, samples)
         self._by_length: torch.Tensor | None = None
 
     @property
     def identity(self) -> dict[str, Any]:
-        """A position means the same samples only while this stays the same."""
+        """All that decides the order. A position means the same samples only while this stays the same."""
         identity = {"samples": self._samples, "seed": self._seed, "order": self._order, "last": self._last}
         if self._lengths is not None:
             bits = self._lengths.view(torch.int32)
@@ -106,11 +116,14 @@ class DataOrder:
         return len(epoch) - done
 
     def _resume(self, batching: Batching, start: Position) -> tuple[Epoch, tuple[tuple[Cut, int], ...], int]:
+        """The rest of the epoch as it is cut now, the steps taken under earlier cuts, and those under this one."""
         if batching.budget and self._lengths is None:
             raise ValueError("budget=True needs `lengths`, one for each sample.")
-        earlier, done = start.taken, 0
+        earlier = start.taken
+        done = 0
         if earlier and earlier[-1][0] == batching.cut:
-            earlier, done = earlier[:-1], earlier[-1][1]
+            done = earlier[-1][1]
+            earlier = earlier[:-1]
         whole = left = self._arrange(start.epoch)
         for cut, steps in earlier:
             left = self._cut(left, whole, cut, start.epoch).left_after(steps)
@@ -180,7 +193,8 @@ def _buckets(lengths: torch.Tensor) -> torch.Tensor:
     buckets = torch.empty_like(lengths, dtype=torch.uint8)
     # torch.bucketize, at twice the speed: comparisons need no branch.
     for piece, found in zip(lengths.split(_PIECE), buckets.split(_PIECE), strict=True):
-        passed, above = torch.zeros_like(piece), torch.empty_like(piece)
+        passed = torch.zeros_like(piece)
+        above = torch.empty_like(piece)
         for limit in limits:
             passed += torch.gt(piece, limit, out=above)
         found.copy_(passed)

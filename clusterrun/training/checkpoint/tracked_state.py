@@ -10,8 +10,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from . import sharded
-from .plain import plain_copy
+from clusterrun.training.checkpoint import sharded
+from clusterrun.training.checkpoint.safe_copy import safe_copy
 
 
 class Stateful(Protocol):
@@ -22,9 +22,10 @@ class Stateful(Protocol):
 
 @dataclass(frozen=True)
 class Snapshot:
-    """Parameters and optimizer moments are only referred to: it is good until an optimizer next steps.
+    """The tracked state at the end of a step. It is good until an optimizer next steps.
 
-    All that may change sooner is copied: buffers, learning rates, schedulers, scalers.
+    It only refers to parameters and optimizer moments. All that may change sooner is copied: buffers, learning rates,
+    schedulers and scalers.
     """
 
     states: dict[str, Any]
@@ -37,10 +38,10 @@ class Snapshot:
             state = optimizer.state_dict()
             groups = [{**live, **then} for live, then in zip(state["param_groups"], states[name], strict=True)]
             states[name] = {**state, "param_groups": groups}
-        return {name: plain_copy(state, name, torch.Tensor.detach) for name, state in states.items()}
+        return {name: safe_copy(state, name, torch.Tensor.detach) for name, state in states.items()}
 
     def is_intact(self) -> bool:
-        """False if the program has written to a parameter in place, as in loading other weights."""
+        """Whether the parameters are unchanged. A program may write to them in place, as in loading other weights."""
         return all(parameter._version == version for parameter, version in self.versions)
 
 
@@ -70,7 +71,7 @@ class TrackedState:
             item.load_state_dict(state)
 
     def snapshot(self) -> Snapshot:
-        """Where state is sharded, all ranks must call this together, and only rank 0's result is whole."""
+        """Take a snapshot. Where state is sharded, all ranks must call this, and only rank 0's result is whole."""
         versions: list[tuple[torch.Tensor, int]] = []
 
         def refer_or_copy(tensor: torch.Tensor) -> torch.Tensor:
@@ -79,7 +80,8 @@ class TrackedState:
                 return tensor
             return tensor.detach().clone() if tensor.requires_grad else tensor.clone()
 
-        states, optimizers = {}, {}
+        states = {}
+        optimizers = {}
         for name, item in self.objects.items():
             state = sharded.gather(item, self.modules) if self.sharded_names else None
             if state is not None:
@@ -92,7 +94,7 @@ class TrackedState:
                 state = [{key: group[key] for key in group if key != "params"} for group in item.param_groups]
             else:
                 state = item.state_dict()
-            states[name] = plain_copy(state, name, refer_or_copy)
+            states[name] = safe_copy(state, name, refer_or_copy)
         return Snapshot(states, optimizers, versions)
 
     def parameters(self) -> list[torch.Tensor]:
@@ -106,7 +108,7 @@ class TrackedState:
 
 
 def unwrapped(item: Any) -> Any:
-    """Without DDP and torch.compile, so that the saved keys are those of the user's own class."""
+    """`item` without DDP's and torch.compile's wrappers, so that the saved keys are those of the user's own class."""
     while isinstance(item, nn.Module):
         inner = item.module if isinstance(item, DistributedDataParallel) else item._modules.get("_orig_mod")
         if inner is None:

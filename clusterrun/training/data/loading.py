@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
-from . import seeds
+from clusterrun.training import seeds
 
 Collate = Callable[[list[Any]], Any]
 Request = tuple[list[int], int | None]  # indices, and the seed from which each sample's own is counted
@@ -65,7 +65,8 @@ class Loader:
 
 class _Batches(Dataset[Any]):
     def __init__(self, dataset: Any, collate: Collate) -> None:
-        self._dataset, self._collate = dataset, collate
+        self._dataset = dataset
+        self._collate = collate
 
     def __getitem__(self, request: Request) -> Any:
         indices, seed = request
@@ -99,5 +100,8 @@ def _unchanged(batch: Any) -> Any:
 
 
 def _outlive_sigterm(_worker: int) -> None:
-    """SLURM signals every process of a job. A worker that died would take the rank down before it has saved."""
+    """Make a loader worker ignore SIGTERM.
+
+    SLURM signals every process of a job, and a worker that died would take its rank down before it has saved.
+    """
     signal.signal(signal.SIGTERM, signal.SIG_IGN)

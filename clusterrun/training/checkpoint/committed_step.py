@@ -1,4 +1,9 @@
-"""Holds the last committed step, and saves it on request, from any thread."""
+"""Holds the last committed step, and saves it on request, from any thread.
+
+A step is committed when it has made all its changes. From then until an optimizer next steps, the weights are those of
+a finished step, even while the next forward or backward pass hangs. So a commit copies only the small things that may
+change sooner, and a rescue can write the rest from where it lies.
+"""
 
 from __future__ import annotations
 
@@ -9,10 +14,9 @@ from typing import Any
 import torch
 
 from clusterrun.probe import program
-
-from .checkpoints import Checkpoints
-from .devices import Readout
-from .state import Snapshot, TrackedState
+from clusterrun.training.checkpoint.folder import CheckpointFolder
+from clusterrun.training.checkpoint.tracked_state import Snapshot, TrackedState
+from clusterrun.training.devices import DeviceReader
 
 _RESERVE_BYTES = 8 << 20
 
@@ -21,22 +25,25 @@ class NotRescuable(RuntimeError):
     """This rank does not hold the state of a finished step."""
 
 
-class Keeper:
-    def __init__(self, state: TrackedState, checkpoints: Checkpoints | None, device: torch.device, step: int) -> None:
-        self._state, self._checkpoints = state, checkpoints
-        self._readout = Readout(device)
+class CommittedStep:
+    def __init__(
+        self, state: TrackedState, checkpoints: CheckpointFolder | None, device: torch.device, step: int
+    ) -> None:
+        self._state = state
+        self._checkpoints = checkpoints
+        self._reader = DeviceReader(device)
         # Held while saving, so that a hung rank that wakes up can't step its optimizer under the writer.
         self._lock = threading.Lock()
         self._snapshot: Snapshot | None = None
         self._progress: dict[str, Any] = {}
         self.step = self._saved_step = self._gathered_step = step
         self.changing = False
-        # Never touched, so it costs no memory; but it counts against a limit, and a rescue can give it back.
+        # Room for a rescue under a memory limit. It counts against the limit, but is never touched, so it uses none.
         self._reserve = mmap.mmap(-1, _RESERVE_BYTES, flags=mmap.MAP_PRIVATE)
 
     @property
     def saves(self) -> bool:
-        """A position without weights would resume a fresh model part-way through."""
+        """Whether there are checkpoints. With nothing tracked there are none: a fresh model would resume part-way."""
         return self._checkpoints is not None and bool(self._state.objects)
 
     @property
@@ -47,19 +54,22 @@ class Keeper:
         with self._lock:
             rescuable = self.saves and not self._state.sharded_names
             self._snapshot = self._state.snapshot() if rescuable else None
-            self._readout.mark()
-            self.step, self._progress, self.changing = step, progress, False
+            self._reader.mark()
+            self.step = step
+            self._progress = progress
+            self.changing = False
             program.rescuable(step if rescuable else None)
 
     def begin_change(self) -> None:
-        """The weights are about to leave the committed step."""
+        """Say that the weights are about to change, so that no rescue is possible until the next commit."""
         with self._lock:
-            self._snapshot, self.changing = None, True
+            self._snapshot = None
+            self.changing = True
             program.rescuable(None)
 
     def save(self, *, writes: bool) -> None:
-        """At a step boundary that all ranks have agreed on."""
-        # A gather is a collective, and only the writer knows at once that its step is saved.
+        """Save at a step boundary that all ranks have agreed on. All call this, and one of them `writes`."""
+        # Only the writer knows at once that its step is saved. The others must not begin a second gather without it.
         if not self.has_unsaved_steps or self._gathered_step == self.step:
             return
         gathered = self._gather() if self._state.sharded_names else None
@@ -68,12 +78,17 @@ class Keeper:
                 self._write(snapshot)
 
     def _gather(self) -> Snapshot:
-        """Without the lock: on a rank whose shard has no state, torch steps the optimizer, to no effect."""
+        """Collect sharded state from all ranks.
+
+        The lock must not be held: on a rank whose shard has no state, torch steps the optimizer, to no effect, and that
+        calls `begin_change`.
+        """
         changing = self.changing
         with program.phase("gathering a checkpoint"):
             gathered = self._state.snapshot()
-        self._readout.mark()
-        self.changing, self._gathered_step = changing, self.step
+        self._reader.mark()
+        self.changing = changing
+        self._gathered_step = self.step
         return gathered
 
     def saved_elsewhere(self) -> None:
@@ -83,7 +98,7 @@ class Keeper:
         self._reserve.close()
 
     def rescue(self) -> None:
-        """Needs no other rank. Raises to say why the last committed step can't be saved."""
+        """Save the last committed step without any other rank, or raise to say why that can't be done."""
         self.release_reserve()
         with self._lock:
             if not self.has_unsaved_steps:
@@ -101,6 +116,6 @@ class Keeper:
 
         assert self._checkpoints is not None
         confirm()
-        with program.saving(self.step), self._readout.reading():
+        with program.saving(self.step), self._reader.reading():
             self._checkpoints.save(self.step, {"state": snapshot.contents(), "progress": self._progress}, confirm)
         self._saved_step = self.step

@@ -1,0 +1,1 @@
+"""What a checkpoint of `Loop` holds, and how it is written, rescued and restored."""

@@ -1,0 +1,1 @@
+"""Which samples make each step, and how they are loaded."""

@@ -1,0 +1,1 @@
+"""What the integrations with SpeechBrain, Lightning and the Hugging Face Trainer share."""

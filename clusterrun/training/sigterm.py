@@ -1,0 +1,151 @@
+"""What training does on SIGTERM: save a checkpoint, then exit. SIGKILL may follow within five seconds.
+
+`SigtermHandler` only notes the signal. `Loop` and the framework integrations look at it at the end of each step, where
+the ranks agree to stop. A rank that is stuck never gets there, so `Loop` uses `RescuingSigtermHandler`, which then
+saves from a side thread.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from clusterrun.probe.program import PLANNED_STOP_STATUS
+from clusterrun.probe.side_threads import SideThread
+from clusterrun.training.checkpoint.committed_step import NotRescuable
+from clusterrun.training.notes import tell
+
+_BOUNDARY_SECONDS = 2.0
+_GIVE_UP_SECONDS = 120.0
+_CLOSE = 0  # no signal has this number
+
+
+class SigtermHandler:
+    """While it is installed, SIGTERM sets `received`, and the handler from before is set aside."""
+
+    def __init__(self) -> None:
+        self.received = False
+        self._handler_before: Any = None
+
+    @property
+    def is_installed(self) -> bool:
+        return signal.getsignal(signal.SIGTERM) == self._handle
+
+    def install(self) -> bool:
+        """Returns False, and does nothing, off the main thread: Python lets no other thread handle signals."""
+        if threading.current_thread() is not threading.main_thread():
+            return False
+        self._handler_before = signal.signal(signal.SIGTERM, self._handle)
+        return True
+
+    def uninstall(self) -> None:
+        signal.signal(signal.SIGTERM, self._handler_before or signal.SIG_DFL)
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        self.received = True
+
+
+class RescuingSigtermHandler(SigtermHandler):
+    """Gives the ranks a moment to stop together at a step boundary. Failing that, a side thread rescues and exits.
+
+    It is installed from its making until `close`, and also calls the handler from before.
+    """
+
+    _active: RescuingSigtermHandler | None = None
+
+    def __init__(self, rescue: Callable[[], None]) -> None:
+        super().__init__()
+        self._rescue = rescue
+        self._closed = threading.Event()
+        reader, self._writer = os.pipe()
+        os.set_blocking(self._writer, False)
+        if not self.install():
+            os.close(reader)
+            os.close(self._writer)
+            return
+        # A rank inside a collective runs no Python handler, but the signal's number is still written to this pipe.
+        self._wakeup_before = signal.set_wakeup_fd(self._writer, warn_on_full_buffer=False)
+        if self._wakeup_before != -1:  # it is an event loop's, which can't do without it
+            signal.set_wakeup_fd(self._wakeup_before)
+        RescuingSigtermHandler._active = self
+        SideThread(lambda thread: self._watch(thread, reader))
+
+    def close(self) -> None:
+        self._closed.set()
+        if RescuingSigtermHandler._active is self:
+            self.uninstall()
+            self._wake_watcher(_CLOSE)
+            os.close(self._writer)
+
+    def uninstall(self) -> None:
+        RescuingSigtermHandler._active = None
+        signal.set_wakeup_fd(self._wakeup_before)
+        super().uninstall()
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        super()._handle(number, frame)
+        self._wake_watcher(number)
+        if callable(self._handler_before):
+            self._handler_before(number, frame)
+
+    def _wake_watcher(self, number: int) -> None:
+        with contextlib.suppress(OSError):
+            os.write(self._writer, bytes([number]))
+
+    def _watch(self, thread: SideThread, reader: int) -> None:
+        with os.fdopen(reader, "rb", buffering=0) as signals:
+            while (number := thread.rest(signals.read, 1)) != bytes([signal.SIGTERM]):
+                if number in (b"", bytes([_CLOSE])):
+                    return
+            self.received = True
+            stopped_at_boundary = thread.rest(self._closed.wait, _BOUNDARY_SECONDS)
+            if stopped_at_boundary:
+                return
+            self._rescue_when_safe()
+            if not self._closed.is_set():
+                for stream in sys.stdout, sys.stderr:
+                    with contextlib.suppress(Exception):
+                        stream.flush()
+                os._exit(PLANNED_STOP_STATUS)
+
+    def _rescue_when_safe(self) -> None:
+        """Try until the rank holds a finished step, the loop ends by itself, or the time is up."""
+        deadline = time.monotonic() + _GIVE_UP_SECONDS
+        while not self._closed.is_set():
+            try:
+                self._rescue()
+                return
+            except Exception as error:
+                if not isinstance(error, NotRescuable) or time.monotonic() >= deadline:
+                    tell(f"No checkpoint could be taken after SIGTERM: {error}")
+                    return
+            self._closed.wait(0.02)
+
+
+# A forked child, such as a pool's worker, must die of SIGTERM as usual, and must not write to its parent's pipe. So the
+# signal is blocked during a fork, until the child has removed the handler.
+_forking = threading.local()
+
+
+def _before_fork() -> None:
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+
+
+def _after_fork() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+
+
+def _after_fork_in_child() -> None:
+    if RescuingSigtermHandler._active is not None:
+        RescuingSigtermHandler._active.uninstall()
+    _after_fork()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork_in_child)
