@@ -10,6 +10,8 @@ import textwrap
 import time
 from collections.abc import Sequence
 
+from rich.cells import cell_len, set_cell_size
+
 _CONTROL = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _COLOURS = {"red": 31, "green": 32, "yellow": 33, "cyan": 36, "bold": 1, "dim": 2}
 STATE_COLOURS = {
@@ -32,14 +34,14 @@ def width() -> int:
 
 
 def print_file(text: str) -> None:
-    """A script or a YAML file is UTF-8 whatever the locale, so that `> FILE` saves it whole."""
+    """Prints a script or a YAML file as UTF-8, whatever the locale, so that `> FILE` saves it whole."""
     sys.stdout.flush()
     sys.stdout.buffer.write(text.encode(errors="surrogateescape"))
     sys.stdout.buffer.flush()
 
 
 def plain(text: str) -> str:
-    """What a program printed must not steer the terminal."""
+    """The text without escape codes and control characters, so that a program's output can't steer the terminal."""
     return _CONTROL.sub("", text)
 
 
@@ -54,7 +56,10 @@ def paint(text: str, colour: str | None) -> str:
 
 
 def wrap(text: str, first: str = "", rest: str | None = None) -> str:
-    """`first` begins the first line; the others are indented as far, or begin with `rest`."""
+    """The text, wrapped to the terminal's width.
+
+    The first line begins with `first`. The others begin with `rest`, or else are indented as far as the first.
+    """
     rest = " " * len(first) if rest is None else rest
     lines: list[str] = []
     for paragraph in plain(text).splitlines() or [""]:
@@ -70,17 +75,20 @@ def wrap(text: str, first: str = "", rest: str | None = None) -> str:
 
 
 def cut(text: str, room: int) -> str:
-    return text if len(text) <= room else f"{text[: max(0, room - 3)]}..."
+    """The text, shortened with `...` where it would take more than `room` columns of a terminal."""
+    if cell_len(text) <= room:
+        return text
+    return f"{set_cell_size(text, max(0, room - 3))}..."
 
 
 def padded(rows: Sequence[Sequence[str]]) -> list[list[str]]:
-    """Each cell as wide as its column."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [list(map(str.ljust, row, widths)) for row in rows]
+    """The rows, with each cell as wide as its column. A Chinese character takes two places, and an accent none."""
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    return [[cell + " " * (room - cell_len(cell)) for cell, room in zip(row, widths, strict=True)] for row in rows]
 
 
 def columns(rows: Sequence[Sequence[object]], indent: str = "") -> list[str]:
-    """The first row is the heading."""
+    """The lines of a table. The first row is the heading."""
     cells = [[one_line(str(cell)) for cell in row] for row in rows]
     heading, *lines = [indent + GAP.join(row).rstrip() for row in padded(cells)]
     return [paint(heading, "bold"), *lines]
