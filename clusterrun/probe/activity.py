@@ -44,6 +44,7 @@ _COMPILER_FILES = (
 )
 _LOADER_FILE = "torch/utils/data/dataloader.py"
 _TELLING_FILES = (*_COLLECTIVE_FILES, *_DDP_FILES, *_COMPILER_FILES, _LOADER_FILE)
+_MOST_FRAMES_SHOWN = 60
 _EXITS = (("multiprocessing/util.py", "_exit_function"), ("threading.py", "_shutdown"))
 
 
@@ -79,7 +80,11 @@ def classify(stack: Sequence[Frame]) -> tuple[Activity, str]:
     return found, collective
 
 
+def format_stack(stack: Sequence[Frame]) -> str:
+    return "\n".join(f"{file}:{line} in {function}" for file, line, function in stack[:_MOST_FRAMES_SHOWN])
+
+
 def _outside_imports(stack: Sequence[Frame]) -> Sequence[Frame]:
-    """Importing one of these files is not using it."""
+    """`stack` without the frames of an import of a file in `_TELLING_FILES`: importing it is not using it."""
     imports = [n for n, (file, _, name) in enumerate(stack) if name == "<module>" and file.endswith(_TELLING_FILES)]
     return stack[imports[-1] + 1 :] if imports else stack
