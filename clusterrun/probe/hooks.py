@@ -11,7 +11,9 @@ import sys
 import threading
 from typing import Any, Callable
 
-from . import oom
+from . import checkpoint_files, oom
+from .batches import BatchMeter
+from .first_step import FirstStep
 from .imports import after_import
 from .state import ProbeState, default_group
 
@@ -33,13 +35,15 @@ def _install(state: ProbeState, torch: Any) -> None:
     _check_before_waits(state)
     _keep_groups_from_the_sampler(state)
     compiling = getattr(getattr(torch, "compiler", None), "is_compiling", bool)
-    hooks = [
+    meter = BatchMeter(state, torch)
+    hooks: list[Callable[..., Any]] = [
         _count_backwards(state, torch, compiling),
-        _count_optimizer_steps(state, compiling),
-        _count_batches(state, torch, compiling),
-        _count_saves(state, torch),
-        _count_loads(state, torch),
+        _describe_first_step(FirstStep(state, torch), compiling),
+        _count_optimizer_steps(state, meter, compiling),
+        _count_batches(state, meter, torch, compiling),
+        *checkpoint_files.install(state, torch),
         _only_makes_state,
+        _observe,
     ]
     after_import("torch._dynamo", lambda: _hide_from_the_compiler(hooks))
 
@@ -116,7 +120,31 @@ def _count_backwards(state: ProbeState, torch: Any, compiling: Callable[[], bool
     return backward
 
 
-def _count_optimizer_steps(state: ProbeState, compiling: Callable[[], bool]) -> Callable[..., Any]:
+def _describe_first_step(first_step: FirstStep, compiling: Callable[[], bool]) -> Callable[..., Any]:
+    def before_step(optimizer: Any, *_: Any) -> None:
+        if not compiling():
+            _observe(first_step.before_step, optimizer)
+
+    register = getattr(sys.modules.get("torch.optim.optimizer"), "register_optimizer_step_pre_hook", None)
+    if register:
+        register(before_step)
+    return before_step
+
+
+def _observe(observation: Callable[..., None], *args: Any) -> None:
+    """Run code that looks at the program's own objects. It may fail, and it is never to be compiled."""
+    dynamo: Any = sys.modules.get("torch._C._dynamo.eval_frame")
+    compiler = dynamo.set_eval_frame(None) if dynamo else None
+    try:
+        observation(*args)
+    except Exception:
+        pass  # what could not be seen stays unknown
+    finally:
+        if dynamo:
+            dynamo.set_eval_frame(compiler)
+
+
+def _count_optimizer_steps(state: ProbeState, meter: BatchMeter, compiling: Callable[[], bool]) -> Callable[..., Any]:
     counted_at = 0
 
     def after_step(*_: Any) -> None:
@@ -130,6 +158,8 @@ def _count_optimizer_steps(state: ProbeState, compiling: Callable[[], bool]) -> 
         if slot.backwards_begun != counted_at or not counted_at:
             counted_at = slot.backwards_begun
             slot.optimizer_steps += 1
+            slot.optimizer_steps_with_gradients += bool(counted_at)
+            _observe(meter.step_ended)
 
     # Before torch 2.0 there is no such hook, and backward passes stand in for steps.
     register = getattr(sys.modules.get("torch.optim.optimizer"), "register_optimizer_step_post_hook", None)
@@ -149,7 +179,9 @@ def _only_makes_state() -> bool:
     return frame is not None
 
 
-def _count_batches(state: ProbeState, torch: Any, compiling: Callable[[], bool]) -> Callable[..., Any]:
+def _count_batches(
+    state: ProbeState, meter: BatchMeter, torch: Any, compiling: Callable[[], bool]
+) -> Callable[..., Any]:
     iterator = torch.utils.data.dataloader._BaseDataLoaderIter
     original = iterator.__next__
 
@@ -159,41 +191,14 @@ def _count_batches(state: ProbeState, torch: Any, compiling: Callable[[], bool])
             return original(self)
         state.check_allocations()
         state.slot.loader_workers = getattr(self, "_num_workers", 0)
-        batch = original(self)
+        state.in_loader = True
+        try:
+            batch = original(self)
+        finally:
+            state.in_loader = False
+        _observe(meter.batch_taken, self, batch)
         state.slot.batches += 1
         return batch
 
     iterator.__next__ = next_batch
     return next_batch
-
-
-def _count_saves(state: ProbeState, torch: Any) -> Callable[..., Any]:
-    """Count calls of torch.save. Saves and loads tell whether a restart carries on where the last attempt ended."""
-    original = torch.save
-
-    @functools.wraps(original)
-    def save(*args: Any, **kwargs: Any) -> Any:
-        state.slot.saving += 1  # a planned stop waits for it
-        try:
-            result = original(*args, **kwargs)
-        finally:
-            state.slot.saving -= 1
-        state.slot.saves += 1
-        return result
-
-    # Under both names, or pickle would refuse the function as "not the same object".
-    torch.save = torch.serialization.save = save
-    return save
-
-
-def _count_loads(state: ProbeState, torch: Any) -> Callable[..., Any]:
-    original = torch.load
-
-    @functools.wraps(original)
-    def load(*args: Any, **kwargs: Any) -> Any:
-        result = original(*args, **kwargs)
-        state.slot.loads += 1
-        return result
-
-    torch.load = torch.serialization.load = load
-    return load

@@ -14,6 +14,7 @@ import enum
 from typing import Any, Callable, NamedTuple
 
 NONE = -1
+START_STEPS = 5  # a checkpoint that is loaded within these still counts as the one that the program resumed from
 
 
 class Combine(enum.Enum):
@@ -46,7 +47,7 @@ class Measurement(NamedTuple):
 STORED = (
     Measurement("pid", Combine.MAIN),
     Measurement("rank", initial=NONE),  # until the environment or a process group tells
-    Measurement("world_size"),  # 0 until a process group exists
+    Measurement("world_size", Combine.TRAINER),  # 0 until a process group exists
     Measurement("beats"),
     Measurement("backwards_begun", Combine.SUM),
     Measurement("backwards"),
@@ -95,6 +96,20 @@ STORED = (
     Measurement("stack", Combine.MAIN, When.STALLED, text_bytes=8192),
     Measurement("sigterms"),  # from other processes, for which a Python handler ran
     Measurement("steps_at_sigterm"),  # `steps` at the last of them
+    Measurement("first_position_plus_one"),  # of the first `beat(step)`
+    Measurement("optimizer_steps_with_gradients"),
+    Measurement("oom_errors", Combine.SUM),  # each one, where `ooms` has one for all between two steps
+    Measurement("lost_batches", Combine.SUM),
+    Measurement("later_optimizers", Combine.SUM),  # those that made their first step long after the program's
+    Measurement("checkpoints_saved", Combine.SUM),  # saves of weights since training began
+    Measurement("save_held", Combine.HIGHEST),
+    Measurement("saves_allowed"),  # written by the worker
+    Measurement("last_checkpoint", Combine.TRAINER, text_bytes=1024),  # its inode and its path
+    # Only rank 0 fills these in, to keep the heartbeats of a large job small.
+    Measurement("files_read", Combine.LINES, text_bytes=4096),  # at the start: a fingerprint, a kind and a path
+    Measurement("files_made", Combine.LINES, text_bytes=4096),  # before training began: fingerprints
+    Measurement("first_steps", Combine.LINES, text_bytes=256),  # JSON, one line for each process that trains
+    Measurement("seen_batches", Combine.TRAINER, text_bytes=512),  # JSON
 )
 
 
@@ -115,6 +130,7 @@ COMPUTED = (
     Measurement("oom_fresh", Combine.MAIN, formula=lambda slot: slot.oom_progress == slot.progress),
     Measurement("oom_unanswered", Combine.MAIN, formula=lambda slot: slot.oom_fresh and slot.oom_passes == slot.passes),
     Measurement("phase_timeout", Combine.MAIN, When.ALIVE, formula=lambda slot: slot.phase_timeout_ms / 1000),
+    Measurement("first_position", Combine.TRAINER, formula=lambda slot: slot.first_position_plus_one - 1),
     Measurement("steps_since_sigterm", Combine.TRAINER, formula=_steps_since_sigterm),
 )
 

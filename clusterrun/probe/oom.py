@@ -58,7 +58,7 @@ def _watch_instances(state: ProbeState, kind: Any) -> None:
     def __init__(self: BaseException, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
         if is_oom(self):
-            state.saw_oom(describe(self))
+            state.saw_oom(describe(self), is_new=True)
 
     kind.__init__ = __init__
 
@@ -87,9 +87,13 @@ class HostAllocations:
             # CUDA probes the address space, which fails harmlessly; its own errors are seen by their class.
             # The driver starts, as in is_available(), before torch counts CUDA as initialised.
             harmless = cuda_in_use() or (self._has_cuda_driver and not slot.steps)
-            if not harmless and slot.oom_progress != slot.progress:
-                self._state.saw_oom("an allocation of host memory failed (ENOMEM)")
+            if not harmless:
+                known = slot.read("oom") if slot.oom_progress == slot.progress else ""
+                self._state.saw_oom(known or "an allocation of host memory failed (ENOMEM)", is_certain=False)
         self._reported = failed
+        if failed and threading.current_thread() is threading.main_thread():
+            self._errno.value = 0  # or the next failure would not show
+            self._reported = False
 
 
 def cuda_in_use() -> bool:

@@ -27,6 +27,8 @@ def beat(step: int | None = None) -> None:
     slot = _agent.slot
     slot.beats += 1
     if step is not None:
+        if slot.position == NONE:
+            slot.first_position_plus_one = int(step) + 1
         slot.position = int(step)
 
 

@@ -28,6 +28,9 @@ class ProbeState:
         self.is_open = False
         self.thread = threading.main_thread().ident  # the one that trains
         self.in_backward = False
+        self.in_loader = False
+        self.oom_signs = 0  # rises with each out-of-memory error, also one that is only suspected
+        self._last_oom_at = (-1, -1)
         self.finalising = False
         self.sent_sigterm_to_self = False  # and its handler has yet to run
         self.rescue: Callable[[], None] | None = None
@@ -67,12 +70,21 @@ class ProbeState:
                 slot.rank = group.rank()
                 slot.world_size = group.size()
 
-    def saw_oom(self, description: str) -> None:
-        """Record an out-of-memory error. Several sources may report the same one, so one is counted for each step."""
+    def saw_oom(self, description: str, *, is_new: bool = False, is_certain: bool = True) -> None:
+        """Record an out-of-memory error.
+
+        Several sources may report the same one. Unless the source knows that it `is_new`, it is taken for the last one
+        as long as the program has not moved on.
+        """
         slot = self.slot
         if slot.oom_progress != slot.progress:
             slot.oom_progress = slot.progress
             slot.ooms += 1
+        place = (slot.progress, slot.batches)
+        if is_certain and (is_new or place != self._last_oom_at):
+            self._last_oom_at = place
+            slot.oom_errors += 1
+        self.oom_signs += 1
         slot.oom_passes = slot.passes
         slot.write("oom", description)
 

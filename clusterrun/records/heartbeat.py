@@ -30,6 +30,7 @@ class Heartbeat:
 
     # Progress
     pid: int = 0
+    world_size: int = 0  # of its process group; 0 without one
     started: bool = False  # the present process has finished a step
     beats_only: bool = False
     progress: int = 0
@@ -48,6 +49,8 @@ class Heartbeat:
 
     # Evidence
     ooms: int = 0
+    oom_errors: int = 0  # each one, where `ooms` has one for all between two steps
+    lost_batches: int = 0  # training batches that were skipped after one
     oom: str = ""
     oom_fresh: bool = False  # no progress since
     oom_unanswered: bool = False  # not even another batch or forward pass since
@@ -78,6 +81,17 @@ class Heartbeat:
     accumulates: bool = False
     rescues_answered: int = 0
     rescue_failure: str = ""
+
+    # What a restart did. `probe/measurements.py` gives the form of each text.
+    first_position: int = NONE
+    checkpoints_saved: int = 0
+    last_checkpoint: str = ""
+    save_held: bool = False
+    later_optimizers: int = 0
+    files_read: tuple[str, ...] = ()
+    files_made: tuple[str, ...] = ()
+    first_steps: tuple[str, ...] = ()
+    seen_batches: str = ""
 
     # For people
     memory_bytes: int = 0

@@ -80,6 +80,7 @@ class Observer:
         for rank, members in self._by_rank(task).items():
             for member in members:
                 member.slot.stop_requested = stop
+                member.slot.saves_allowed = orders.saves_allowed
             if members and rank == orders.rescue_rank:
                 members[0].slot.rescues_requested = orders.rescue
 

@@ -13,6 +13,7 @@ from clusterrun.records.heartbeat import Heartbeat
 from clusterrun.runs.files import read_json, write_json
 
 _BLANK = asdict(Heartbeat(rank=NONE, task=NONE))
+_LISTS = [name for name, blank in _BLANK.items() if isinstance(blank, tuple)]
 
 
 def write_heartbeats(path: Path, heartbeats: Iterable[Heartbeat], **extra: Any) -> None:
@@ -37,5 +38,8 @@ def _parse(fields: dict[str, Any]) -> Heartbeat:
     heartbeat = Heartbeat(*[*(_BLANK | fields).values()][: len(_BLANK)])
     heartbeat.rank, heartbeat.task = fields["rank"], fields["task"]  # these have no default
     heartbeat.activity = Activity(heartbeat.activity)
-    heartbeat.notes, heartbeat.metrics = tuple(heartbeat.notes), dict(heartbeat.metrics)
+    for name in _LISTS:
+        if name in fields:
+            setattr(heartbeat, name, tuple(fields[name]))
+    heartbeat.metrics = dict(heartbeat.metrics)
     return heartbeat

@@ -40,6 +40,7 @@ class Orders:
     checkpoint: bool = False  # save at the next step boundary, then exit
     rescue: int = 0
     rescue_rank: int = 0
+    saves_allowed: bool = False  # for an attempt whose saves are held until its start has been judged
     end_children: bool = False  # of a program that waits for them at its exit
     end: bool = False
     grace_seconds: float = 1.0
