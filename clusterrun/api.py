@@ -108,7 +108,7 @@ def statuses(runs: Sequence[Run] | AnyPath | None = None) -> list[RunStatus]:
     if runs is not None:
         return [_filled_in(each) for each in current_statuses(map(_find, runs))]
     found = current_statuses(registry.all_runs(lost_too=True).values())
-    listed = [each for each in found if each.job_ids or not each.folder_lost]  # without its job, it was just deleted
+    listed = [each for each in found if not each.deleted]
     return sorted(map(_filled_in, listed), key=lambda each: each.created_at)
 
 

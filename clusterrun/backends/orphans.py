@@ -30,6 +30,6 @@ class Orphans:
 
 
 def _writes_to(process: psutil.Process, log: Path) -> bool:
-    with contextlib.suppress(psutil.Error):
-        return any(file.fd == 1 and file.path == str(log) for file in process.open_files())
+    with contextlib.suppress(psutil.Error):  # on this node, the run's path may lead through a link
+        return any(file.fd == 1 and file.path == str(log.resolve()) for file in process.open_files())
     return False

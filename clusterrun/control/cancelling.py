@@ -38,7 +38,7 @@ def cancel(run: RunDir) -> RunStatus:
     _wait_for_the_supervisor(run)
     with journal.locked():
         status = journal.status()
-        if not status.state.final:
+        if status.life.cancel_requested and not status.state.final:  # and not ended and resumed meanwhile
             # Without an answer the job stays in the queue. When it starts, it finds the run cancelled and exits.
             with contextlib.suppress(SchedulerError):
                 with_second_try(lambda: _cancel_job(status))
@@ -74,7 +74,9 @@ def _cancel_lost(run: RunDir) -> RunStatus:
     """With no journal there is nothing to record, and only the job to end."""
     (status,) = current_statuses([run])
     if not status.job_ids:
-        raise BadInput(f"{status.id} has lost its folder, {run.path}, and no job of it is to be found.")
+        (status,) = current_statuses([run])  # one failed call decides nothing
+    if not status.job_ids:
+        raise BadInput(f"{status.id} was not cancelled: {status.reason}.")
     try:
         for job_id in status.job_ids:
             with_second_try(functools.partial(queue_for(status).cancel, job_id))

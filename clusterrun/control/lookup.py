@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from dataclasses import replace
 
 from clusterrun.backends.base import Queue, QueuedJob
-from clusterrun.backends.errors import SchedulerError
+from clusterrun.backends.errors import Refused, Unreachable
 from clusterrun.backends.slurm.clusters import configured_cluster, enclosing_cluster
 from clusterrun.backends.slurm.queue import slurm_is_installed
 from clusterrun.backends.submission import queue_for
@@ -58,15 +57,20 @@ def find_job(status: RunStatus, queue: Queue) -> QueuedJob | None:
 
 
 def with_lost_job(status: RunStatus, queues: Queues) -> RunStatus:
-    """A run that has lost its folder, with the job that still runs for it, if there is one."""
+    """A run that has lost its folder, with the job that still runs for it. Without one, it was simply deleted."""
     for local in (True, False) if slurm_is_installed() else (True,):
         candidate = replace(status, local=local)
-        with contextlib.suppress(SchedulerError):
-            if jobs := [job for job in queues.of(candidate).jobs_of(RunDir(status.run_dir)) if not job.over]:
-                return replace(
-                    candidate,
-                    state=State.PENDING if all(job.waiting for job in jobs) else State.RUNNING,
-                    job_ids=[job.id for job in jobs],
-                    reason=f"{status.reason}, so nothing watches over it; put that back, or cancel the run",
-                )
-    return status
+        try:
+            jobs = [job for job in queues.of(candidate).jobs_of(RunDir(status.run_dir)) if not job.over]
+        except Unreachable:
+            return replace(status, reason=f"{status.reason}, and SLURM gives no answer about its job")
+        except Refused:
+            continue  # SLURM's commands are installed here, but there is no cluster
+        if jobs:
+            return replace(
+                candidate,
+                state=State.PENDING if all(job.waiting for job in jobs) else State.RUNNING,
+                job_ids=[job.id for job in jobs],
+                reason=f"{status.reason}, so nothing watches over it; put that back, or cancel the run",
+            )
+    return replace(status, deleted=True, reason=f"{status.reason}, and no job of it is to be found")

@@ -45,12 +45,14 @@ def prepare_sweep(
     """`plans` are by their variants. With a `folder`, the runs lie in its subfolders 01, 02 and so on."""
     folder = folder and folder.expanduser().resolve()
     sweep_id = registry.unused_id(next(iter(plans.values())).job.name, folder and folder / "01")
-    shared, shown = tuple(_shared_checkpoints(list(plans.values()))), without_secrets(overrides)
+    shared = tuple(_shared_checkpoints(list(plans.values())))
+    shown = without_secrets(overrides)
     submissions = []
     for number, (variant, plan) in enumerate(plans.items(), start=1):
         run_id = registry.member_id(sweep_id, number)
         run = RunDir(folder / f"{number:02}" if folder else _runs_folder(plan) / run_id)
-        script, warnings = render(plan, run_id, run.path), plan.warnings + shared
+        script = render(plan, run_id, run.path)
+        warnings = plan.warnings + shared
         submissions.append(Submission(run_id, run, plan, script, shown, sweep_id, variant, warnings))
     return submissions
 

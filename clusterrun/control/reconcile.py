@@ -27,9 +27,11 @@ from clusterrun.runs.journal.status import RunStatus
 from clusterrun.runs.journal.store import Busy, Journal
 from clusterrun.runs.layout import RunDir
 from clusterrun.runs.live.orders import CANCEL_GRACE_SECONDS
+from clusterrun.runs.live.supervisor_heartbeat import still_beating
 from clusterrun.runs.logs import read_log
 
 IN_SETUP = "in setup"
+_SETUP_FAILED = f"{OWN_LINE}setup failed"  # as the script's template words it
 
 # For a job whose log says nothing: most often, it never started.
 _ENDINGS_BY_STATE = {
@@ -47,10 +49,14 @@ def current_statuses(runs: Iterable[RunDir]) -> list[RunStatus]:
     # Journals first: a queue that was read earlier would lack a job that has just been submitted.
     statuses = [read_status(run) for run in runs]
     queues = Queues()
+    # A queue can be wrong, as seen from a container or under another path. Ending a live run would kill its program.
+    alive = still_beating([RunDir(each.run_dir) for each in statuses if _is_supervised_but_unlisted(each, queues)])
     current = []
     for status in statuses:
         if status.folder_lost:
             status = with_lost_job(status, queues)
+        elif RunDir(status.run_dir) in alive:
+            status = replace(status, reason="as last recorded; its supervisor lives, but its job is not seen from here")
         elif status.state in (State.PENDING, State.RUNNING):
             status = _reconcile(status, queues.of(status))
         current.append(status)
@@ -61,6 +67,13 @@ def record_end(journal: Journal, status: RunStatus, why: Diagnosis) -> None:
     """End a run that has no supervisor, or one that doesn't answer. The caller holds its lock."""
     journal.append(lifecycle.end_run(status.life, why, abandoned_outcome(status, why.cause)))
     order_to_end(status, grace_seconds=CANCEL_GRACE_SECONDS)
+
+
+def _is_supervised_but_unlisted(status: RunStatus, queues: Queues) -> bool:
+    with contextlib.suppress(SchedulerError):
+        if status.life.is_supervised and RunDir(status.run_dir).is_own():
+            return find_job(status, queues.of(status)) is None
+    return False
 
 
 def _reconcile(status: RunStatus, queue: Queue) -> RunStatus:
@@ -118,12 +131,13 @@ def _why_gone(status: RunStatus, job: QueuedJob | None, queue: Queue) -> Diagnos
     if job and job.state in _ENDINGS_BY_STATE:
         return _ENDINGS_BY_STATE[job.state]
     was_waiting = was_requeued or (life.is_supervised and logged is not None) or not log.exists()
-    if job is None and was_waiting:
+    lines = read_log(log, Signatures()).last_lines.splitlines()
+    setup_failed = any(line.startswith(_SETUP_FAILED) for line in lines[-2:])
+    if job is None and was_waiting and not setup_failed:
         return Diagnosis(Cause.CANCELLED, "the job left the queue without starting")
     if not log.exists():
         return Diagnosis(Cause.ERROR, f"SLURM could not start the job. Can the nodes write to {status.run_dir}?")
-    lines = read_log(log, Signatures()).last_lines.splitlines()
-    if life.is_supervised:
+    if life.is_supervised and not setup_failed:
         last_words = tuple(line for line in lines[-3:] if not line.startswith(OWN_LINE))
         return Diagnosis(Cause.KILLED, "its supervisor died", evidence=last_words)
     return Diagnosis(Cause.ERROR, "the script ended before the supervisor started:", evidence=tuple(lines[-6:]))

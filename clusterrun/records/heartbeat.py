@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from clusterrun.probe.activity import Activity
-from clusterrun.probe.slot import NONE
+from clusterrun.probe.measurements import NONE
 
 
 @dataclass(slots=True)

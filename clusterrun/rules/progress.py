@@ -1,10 +1,10 @@
-"""How far an attempt got, and whether that is further than before. Pure."""
+"""How far an attempt got, and whether that is further than before."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from clusterrun.probe.slot import NONE
+from clusterrun.probe.measurements import NONE
 from clusterrun.records.attempt import Attempt, Outcome
 from clusterrun.records.causes import Cause
 from clusterrun.records.heartbeat import Heartbeat

@@ -1,4 +1,4 @@
-"""Compare ranks with one another, and name them. Pure."""
+"""Compare ranks with one another, and name them."""
 
 from __future__ import annotations
 

@@ -19,7 +19,9 @@ from clusterrun.runs.layout import RunDir
 _CODE = (".py", ".sh")
 _SETTINGS = (".yaml", ".yml", ".toml")  # only if tracked or named: programs write such files too
 _PACKAGES = ("clusterrun", "torch", "torchaudio", "submitit", "lightning", "speechbrain", "transformers")
-_MOST_FILES, _MOST_FOLDERS, _LARGEST_FILE_BYTES = 2000, 200, 1 << 20
+_MOST_FILES = 2000
+_MOST_FOLDERS = 200
+_LARGEST_FILE_BYTES = 1 << 20
 _GIT_SECONDS = 10
 
 

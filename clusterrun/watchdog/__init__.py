@@ -1,1 +1,1 @@
-"""Pure rules for hangs and recovery, and the supervisor that applies them."""
+"""The supervisor's process. It gathers what the rules need, journals their decisions, and carries them out."""

@@ -50,7 +50,7 @@ class Handover:
             if status.life.is_over:
                 raise RunLost
             if status.life.state is lifecycle.LifeState.QUEUED:
-                return  # `status` has found the job whose id was lost on its way to us
+                return  # sbatch's answer was lost, and meanwhile a user's command has found the new job
             if self._end_if_cancelled(status.life, self._watch.logged_ending()):
                 return
             # `scontrol requeue` would revive even a cancelled job, so this must be the last thing before it.

@@ -33,6 +33,7 @@ class OwnedJournal:
         self.listeners: list[Callable[[Event], None]] = []  # each hears every event, and must not block or raise
         self._allocation = allocation
         self._life = Life()
+        self._is_behind = False  # the journal has grown, and reading it has yet to succeed
 
     def status(self) -> RunStatus:
         """Raises RunLost."""
@@ -45,8 +46,10 @@ class OwnedJournal:
     def life(self) -> Life:
         """Cheap enough for every pass. While the journal can't be read, it is the last that was. Raises RunLost."""
         with contextlib.suppress(OSError, BadInput):
-            if self.store.changed():
+            self._is_behind |= self.store.changed()
+            if self._is_behind:
                 self.status()
+                self._is_behind = False
         return self._life
 
     @contextlib.contextmanager
@@ -78,7 +81,7 @@ class OwnedJournal:
         try:
             with self.store.locked(timeout=_REMARK_SECONDS):
                 self.record(event)
-        except (OSError, BadInput):
+        except (OSError, BadInput, NotAllowed):
             return False
         return True
 

@@ -153,28 +153,34 @@ class Supervisor:
                 self._journal.record(events.AttemptStarted(number, status.batch, self._allocation.nodes, path))
             tasks = self._allocation.start_workers(folder)
             self._attempt = LiveAttempt(self._plan, self._journal, self._watch, launch, tasks)
-            self._finish_attempt(self._attempt, self._attempt.watch(), status, checkpoint)
+            self._finish_attempt(self._attempt, self._attempt.watch(), checkpoint)
 
     def _take_over_attempt(self, status: RunStatus) -> None:
         """The last supervisor of this allocation died during this attempt, whose processes may still run."""
-        earlier, open_attempt = status.attempts[:-1], status.attempts[-1]
-        folder = self._journal.run.attempt(open_attempt.number)
+        attempt = status.attempts[-1]
+        folder = self._journal.run.attempt(attempt.number)
         tasks = self._allocation.left_running(folder.workers_log)
         self._attempt = LiveAttempt(self._plan, self._journal, self._watch, read_launch(folder.launch), tasks)
-        diagnosis = self._attempt.take_over(open_attempt)
-        checkpoint = next(
-            (each for each in self._checkpoints(status) if str(each.path) == open_attempt.checkpoint), None
-        )
-        self._finish_attempt(self._attempt, diagnosis, replace(status, attempts=earlier), checkpoint)
+        diagnosis = self._attempt.take_over(attempt)
+        checkpoint = next((each for each in self._checkpoints(status) if str(each.path) == attempt.checkpoint), None)
+        self._finish_attempt(self._attempt, diagnosis, checkpoint, taken_over=True)
 
     def _finish_attempt(
-        self, attempt: LiveAttempt, diagnosis: Diagnosis | None, before: RunStatus, checkpoint: FoundCheckpoint | None
+        self,
+        attempt: LiveAttempt,
+        diagnosis: Diagnosis | None,
+        checkpoint: FoundCheckpoint | None,
+        *,
+        taken_over: bool = False,
     ) -> None:
-        """`before` is the run without this attempt, and `checkpoint` what the attempt was told to resume from."""
+        """`checkpoint` is what the attempt was told to resume from."""
         all_gone = attempt.ending.end_processes()
-        newest = next(reversed(self._checkpoints(before)), checkpoint)
-        new_checkpoint = newest != checkpoint if self._plan.job.resume else None
-        outcome = attempt.outcome(before.attempts, diagnosis, new_checkpoint=new_checkpoint)
+        status = self._journal.status()
+        new_checkpoint: bool | None = next(reversed(self._checkpoints(status)), checkpoint) != checkpoint
+        # After a takeover, nobody knows what that checkpoint's file was like before, and so whether it was rewritten.
+        if not self._plan.job.resume or (taken_over and not new_checkpoint):
+            new_checkpoint = None
+        outcome = attempt.outcome(status.attempts[:-1], diagnosis, new_checkpoint=new_checkpoint)
         if not all_gone:
             outcome = replace(outcome, survivors=max(1, outcome.survivors))
 

@@ -29,9 +29,11 @@ def _counter_files(process: Path) -> Iterator[Path]:
     for line in (process / "mountinfo").read_text(errors="replace").splitlines():
         mount, _, file_system = line.partition(" - ")
         if file_system.startswith("cgroup2 "):
-            own, name = ours.get(""), "memory.events"
+            own = ours.get("")
+            name = "memory.events"
         elif file_system.startswith("cgroup ") and "memory" in file_system.split()[-1].split(","):
-            own, name = ours.get("memory"), "memory.oom_control"
+            own = ours.get("memory")
+            name = "memory.oom_control"
         else:
             continue
         branch, folder = mount.split()[3:5]

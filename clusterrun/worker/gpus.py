@@ -98,7 +98,8 @@ class _Driver:
         return ""
 
     def _mig_instances(self, parent: Any) -> list[Any]:
-        nvml, instances = self._nvml, []
+        nvml = self._nvml
+        instances = []
         with contextlib.suppress(nvml.NVMLError):
             if parent and nvml.nvmlDeviceGetMigMode(parent)[0]:
                 for place in range(nvml.nvmlDeviceGetMaxMigDeviceCount(parent)):
@@ -108,7 +109,8 @@ class _Driver:
 
     def _read(self, handle: Any, gpu: Gpu) -> Gpu:
         """Each question may fail alone: MIG has no utilisation, and not all memory has ECC."""
-        nvml, failures = self._nvml, []
+        nvml = self._nvml
+        failures = []
 
         def ask(question: Callable[..., Any], *arguments: int) -> Any:
             try:

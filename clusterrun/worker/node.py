@@ -23,7 +23,10 @@ _ALERT_SECONDS = 5  # after news, more is likely to follow: look for orders at e
 
 class Node:
     def __init__(self, attempt: AttemptDir, launch: Launch, task: int, scratch: Path) -> None:
-        self._attempt, self._launch, self._task, self._folder = attempt, launch, task, scratch
+        self._attempt = attempt
+        self._launch = launch
+        self._task = task
+        self._folder = scratch
         self._rank = task // launch.tasks_per_node
         self._news = self._folder / "news"
         self._link_lock = os.open(self._folder / "link.lock", os.O_RDWR | os.O_CREAT, 0o600)
@@ -76,7 +79,8 @@ class Node:
         if due or self.alert:
             orders = read_orders(self._attempt.orders)
             if orders and orders != self._orders:
-                self._orders, self._alert_until = orders, now + _ALERT_SECONDS
+                self._orders = orders
+                self._alert_until = now + _ALERT_SECONDS
                 write_orders(self._folder / "orders.json", orders)
         if due or news:
             self._publish_at = now + self._launch.heartbeat_seconds

@@ -61,12 +61,14 @@ class Program:
             self.end(grace_seconds=1)
         if self._kill_at is None:
             return
-        left, overdue = self._processes(), time.monotonic() - self._kill_at
+        left = self._processes()
+        overdue = time.monotonic() - self._kill_at
         if overdue >= 0:
             tree.kill(left)
         if not left or overdue > _UNKILLABLE_AFTER_SECONDS:
             self._reap()
-            self.survivors, self.ended = len(left), True
+            self.survivors = len(left)
+            self.ended = True
 
     def _processes(self) -> set[psutil.Process]:
         found = {*self._doomed, *tree.descendants(os.getpid())}

@@ -21,7 +21,8 @@ class Scratch:
         self.channel = self.path / f"task-{task}"
         # A copy, so that a container sees it too, and an upgrade of clusterrun doesn't change it under a running job.
         # Its path outlives the folder, in whatever inherits PYTHONPATH: nobody else may know enough to make it anew.
-        source, copy = Path(clusterrun.probe.__file__).parent, self.channel / os.urandom(8).hex() / "probe"
+        source = Path(clusterrun.probe.__file__).parent
+        copy = self.channel / os.urandom(8).hex() / "probe"
         self._probe = {copy / file.relative_to(source): file.read_bytes() for file in source.rglob("*.py")}
         self.probe_boot = copy / "boot"
         self._furnish()

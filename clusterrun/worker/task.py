@@ -1,4 +1,9 @@
-"""The submitit task on each rank: start the program, report on it, and end it."""
+"""The worker: the submitit task on each rank, which starts the program, reports on it, and ends it.
+
+It turns about ten times a second. In each turn it reaps the program's processes, has the observer make heartbeats
+when one is due, hands them to the node's link to shared storage, and carries out the supervisor's orders. It decides
+nothing itself.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +29,8 @@ from clusterrun.worker.scratch import Scratch, sweep
 
 _TURN_SECONDS = 0.1
 # A recovery waits for several turns in a row. In a large job, quick ones would flood the storage with reads.
-_QUICK_TURN_SECONDS, _QUICK_TURN_SECONDS_PER_NODE = 0.02, 0.002
+_QUICK_TURN_SECONDS = 0.02
+_QUICK_TURN_SECONDS_PER_NODE = 0.002
 _SUSPENDED_AFTER_SECONDS = 1
 _HURRIED_AFTER_ROLL_CALL_SECONDS = 2
 
@@ -78,7 +84,8 @@ class _Task:
             while not self.program.ended:
                 self.program.poll()
                 time.sleep(_TURN_SECONDS / 10)
-            self.state.ended, self.state.survivors = True, self.program.survivors
+            self.state.ended = True
+            self.state.survivors = self.program.survivors
             if self.scratch.usable():
                 self.report(urgent=True)
                 shutil.rmtree(self.scratch.channel, ignore_errors=True)
@@ -119,7 +126,8 @@ class _Task:
     def report(self, *, urgent: bool) -> None:
         state = self.state
         state.tick += 1
-        state.roll_call, state.exit_code = self.orders.roll_call, self.program.exit_code
+        state.roll_call = self.orders.roll_call
+        state.exit_code = self.program.exit_code
         if urgent:
             state.host_oom_kills = cgroup.oom_kills() - self.old_oom_kills
         self.node.report(self.observer.observe(state, self.program.log_size), urgent=urgent)

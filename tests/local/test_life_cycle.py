@@ -2,6 +2,7 @@
 
 import json
 
+import psutil
 import pytest
 
 from clusterrun.watchdog.restarter import MOST_DEATHS_IN_A_ROW
@@ -49,6 +50,28 @@ def test_a_supervisor_that_cannot_start_is_given_up_on(user):
     run = user.submit("--run-dir", "run", local=True, command="true", setup=["echo { > run/plan.json"])
     assert "JSONDecodeError" in run.finish("failed")["reason"]
     assert run.dir.job_log(None).read_text().count("Starting it again") == MOST_DEATHS_IN_A_ROW - 1
+
+
+def test_a_new_supervisor_finds_the_workers_where_the_runs_path_leads_through_a_link(user):
+    setup = ["mv run moved && ln -s moved run"]
+    run = user.submit("--run-dir", "run", local=True, command=program("beating"), setup=setup, recovery={"via": "none"})
+    run.await_steps()
+    (first,) = [p for p in psutil.Process(run.ranks()[0].pid).parents() if "clusterrun.watchdog" in p.cmdline()]
+    first.kill()
+    killed_at = run.history()[-1].seconds
+    until(lambda: run.history()[-1].seconds > killed_at + 3)  # the new one reports again
+    (user.folder / "finish").touch()
+    assert story(run.finish("completed")) == [DONE]
+
+
+def test_a_command_that_cannot_see_the_job_does_not_end_a_run_whose_supervisor_lives(user, monkeypatch):
+    run = user.submit(local=True, command=program("beating"))
+    run.await_steps()
+    with monkeypatch.context() as blind:
+        blind.setattr("clusterrun.backends.local.queue.LocalQueue.job", lambda *_: None)
+        assert "its supervisor lives" in run.status()["reason"]
+    (user.folder / "finish").touch()
+    assert story(run.finish("completed")) == [DONE]
 
 
 HANDLES_SIGTERM = """

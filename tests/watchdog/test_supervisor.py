@@ -1,7 +1,9 @@
 """The real supervisor in a fake allocation, disturbed at every point of its work."""
 
+import errno
 import itertools
 import random
+import shutil
 
 import pytest
 import yaml
@@ -133,6 +135,64 @@ def test_a_second_refusal_of_every_route_ends_the_run_in_slurms_words(make_world
     status = make_world("requeue", ["kill"], step_in=step_in).play()
     assert status.state is State.FAILED
     assert "requeue: Invalid account resubmit: Invalid account" in status.reason
+
+
+def at_the_fifth_sleep(deed):
+    return lambda world, point: point == "sleep" and world.points.count("sleep") == 5 and deed(world)
+
+
+def test_a_cancellation_is_not_lost_to_one_failed_read_of_the_journal(make_world, monkeypatch):
+    errors, read = [], Journal.status
+
+    def flaky(journal):
+        if errors:
+            raise errors.pop()
+        return read(journal)
+
+    def cancel(world):
+        Journal(world.run).append(events.CancelRequested())
+        errors.append(OSError(errno.ESTALE, "Stale file handle"))
+
+    monkeypatch.setattr(Journal, "status", flaky)
+    status = make_world("auto", ["run on"], step_in=at_the_fifth_sleep(cancel)).play()
+    assert status.state is State.CANCELLED
+    assert status.attempts[0].outcome.steps < 10
+
+
+def test_cancel_leaves_a_run_alone_that_has_been_resumed_while_it_waited(make_world, monkeypatch):
+    world = make_world("auto", ["finish"])
+    monkeypatch.setattr(
+        "clusterrun.control.cancelling._wait_for_the_supervisor", lambda run: (world.play(), api.resume(run.path))
+    )
+    assert api.cancel(world.run.path).state is State.PENDING
+
+
+def test_a_setup_that_fails_after_a_requeue_is_no_cancellation_though_slurm_has_forgotten_the_job(make_world):
+    def step_in(world, point):
+        if point == "between jobs" and world.jobs[0].restarts:
+            with world.run.job_log("1").open("a") as log:
+                log.write("clusterrun: setup failed with status 127 at: module load cuda\nclusterrun: correct that\n")
+            world.jobs.clear()
+
+    status = make_world("requeue", ["kill"], step_in=step_in).play()
+    assert status.state is State.FAILED
+    assert "module load cuda" in status.reason
+
+
+def test_a_run_without_its_folder_is_not_taken_for_deleted_while_slurm_is_away(make_world, monkeypatch):
+    failures = iter(range(2))
+
+    def step_in(_, point):
+        if point == "before squeue" and next(failures, None) is not None:
+            raise Unreachable("Socket timed out")
+
+    monkeypatch.setattr("clusterrun.control.lookup.slurm_is_installed", lambda: True)
+    world = make_world("auto", ["finish"], step_in=step_in)
+    shutil.rmtree(world.run.path)
+    (listed,) = api.statuses()
+    assert "no answer" in listed.reason
+    api.cancel(listed.id)
+    assert (world.jobs[0].state, api.statuses()) == ("CANCELLED", [])
 
 
 class Chaos:

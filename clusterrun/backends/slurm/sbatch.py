@@ -59,7 +59,8 @@ class _Executor(submitit.SlurmExecutor):
 
     def __init__(self, folder: Path, script: str, argv: Sequence[str]) -> None:
         super().__init__(folder)
-        self._script, self._argv = script, argv
+        self._script = script
+        self._argv = argv
 
     def _make_submission_file_text(self, command: str, uid: str) -> str:
         return self._script

@@ -29,7 +29,8 @@ def chart(
     if not values or span <= 0:
         return None
     ticks = round_ticks(0 if from_zero else min(values), max(values))
-    low, high = ticks[0], ticks[-1]
+    low = ticks[0]
+    high = ticks[-1]
 
     def placed(line: Sequence[Point]) -> str:
         points = thinned(line, span / _MOST_POINTS)
@@ -42,10 +43,12 @@ def chart(
 
 def round_ticks(low: float, high: float) -> list[float]:
     """A few round numbers that enclose both."""
-    low, high = max(low, -1e300), min(high, 1e300)
+    low = max(low, -1e300)
+    high = min(high, 1e300)
     if high - low <= max(abs(high) * 1e-9, 1e-300):
         room = abs(high) / 10 if abs(high) > 1e-290 else 1
-        low, high = low - room * bool(low), high + room
+        low = low - room * bool(low)
+        high = high + room
     magnitude = 10.0 ** math.floor(math.log10((high - low) / 4))
     step = next(step for step in (n * magnitude for n in (1, 2, 5, 10)) if (high - low) / step <= 4.001)
     return [n * step for n in range(math.floor(low / step), math.ceil(high / step) + 1)]

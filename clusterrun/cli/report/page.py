@@ -31,8 +31,11 @@ from clusterrun.runs.live.progress import Progress, read_history
 from clusterrun.runs.live.timing import PARTS
 from clusterrun.runs.provenance import read_provenance
 
-_MOST_RANKS, _MOST_GROUPS, _MOST_METRICS = 64, 8, 5
-_LOG_LINES, _LOG_BYTES = 40, 20_000
+_MOST_RANKS = 64
+_MOST_GROUPS = 8
+_MOST_METRICS = 5
+_LOG_LINES = 40
+_LOG_BYTES = 20_000
 _STEPS_IN_A_POINT = 3
 
 
@@ -62,7 +65,8 @@ def render_report(run: RunStatus) -> str:
         max([run.seconds_of(attempt), *(point.seconds for point in history)])
         for attempt, history in zip(run.attempts, histories, strict=True)
     ]
-    starts, span = [0.0, *itertools.accumulate(lengths)], sum(lengths) or 1.0
+    starts = [0.0, *itertools.accumulate(lengths)]
+    span = sum(lengths) or 1.0
     recoveries = [attempt for attempt in run.attempts if attempt.action not in (None, Action.STOP)]
     use = time_use(run)
     ranks = last_heartbeats(folder.attempt(use.attempt or len(run.attempts)))
@@ -117,7 +121,8 @@ def _ticks(span: float) -> list[tuple[float, str]]:
 
 
 def _story(run: RunStatus, attempt: Attempt, end: float, elapsed: float) -> _Story:
-    diagnosis, seconds = attempt.diagnosis, run.seconds_of(attempt)
+    diagnosis = attempt.diagnosis
+    seconds = run.seconds_of(attempt)
     troubled = summary.troubled(attempt)
     judged = judged_heartbeats(RunDir(run.run_dir).attempt(attempt.number)) if diagnosis and diagnosis.hung else []
     return _Story(

@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from rich.live import Live
 
 _REDRAW_SECONDS = 0.5
-_FIRST_LINE_SECONDS, _LONGEST_PAUSE_SECONDS = 5.0, 300.0
+_FIRST_LINE_SECONDS = 5.0
+_LONGEST_PAUSE_SECONDS = 300.0
 
 
 class Display(Protocol):
@@ -43,7 +44,9 @@ class _Panel:
     def __init__(self, live: Live, is_group: bool) -> None:
         from rich.text import Text
 
-        self._live, self._is_group, self._text = live, is_group, Text.from_ansi
+        self._live = live
+        self._is_group = is_group
+        self._text = Text.from_ansi
         self._draw_at = 0.0
 
     def say(self, text: str) -> None:
@@ -78,6 +81,7 @@ class _Lines:
             text = output.one_line("; ".join([summary.progress_line(run), *summary.flags(run)]))
             if not run.state.final and (run.state is State.RUNNING or text != self._last.get(run.id)):
                 self._last[run.id] = text
-                self.say(f"{output.clock(time.time())}  {f'{run.id}: ' * self._is_group}{text}")
+                label = f"{run.id}: " if self._is_group else ""
+                self.say(f"{output.clock(time.time())}  {label}{text}")
                 for line in () if self._is_group else rank_lines(run):
                     self.say(f"{'':10}{line}")

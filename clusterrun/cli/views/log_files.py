@@ -34,5 +34,6 @@ def start_of_last_lines(path: Path, lines: int) -> int:
             block = log.read(end - start)
             if (found := block.count(b"\n")) >= lines:
                 return start + len(block.rsplit(b"\n", lines)[0]) + 1
-            lines, end = lines - found, start
+            lines = lines - found
+            end = start
     return 0

@@ -31,7 +31,7 @@ def show(run: RunStatus, *, rank: int | None, attempt: int | None, lines: int | 
         number = attempt or max(1, len(run.attempts))
         run = _show_rank(printer, run, number, _choose_rank(run, rank, number), follow=follow)
     if not printer.found_any:
-        _aside(f"{run.id} is {run.state}, and has no log{' yet' * (not run.state.final)}.")
+        _aside(f"{run.id} is {run.state}, and has no log{'' if run.state.final else ' yet'}.")
     for text in cautions(run):
         _aside(text)
 
@@ -64,12 +64,14 @@ def _job_logs(run: RunStatus) -> list[Path]:
 
 
 def _show_rank(printer: _Printer, run: RunStatus, number: int, rank: int, *, follow: bool) -> RunStatus:
-    folder, log = RunDir(run.run_dir), None
+    folder = RunDir(run.run_dir)
+    log = None
     for current in api.follow(run) if follow else [run]:
         for attempt in current.attempts[number - 1 : None if follow else number]:
             if attempt.number > number:
                 _aside(_how_it_ended(current.attempts[number - 1]))
-                number, log = attempt.number, None
+                number = attempt.number
+                log = None
             if log is None or not log.exists():  # finding it reads every node's heartbeats
                 log = rank_log(current, attempt, rank)
             if log.exists():

@@ -17,7 +17,8 @@ from clusterrun.runs.journal.status_text import probe_is_blind
 from clusterrun.runs.layout import RunDir
 from clusterrun.runs.live.last_seen import judged_heartbeats, sightings
 
-_MOST_ROWS, _MOST_LINES = 8, 4
+_MOST_ROWS = 8
+_MOST_LINES = 4
 _STALE_SECONDS = 10
 
 
@@ -33,10 +34,13 @@ def rank_table(run: RunStatus) -> list[str]:
     if not ranks:
         return []
     has_gpu = any(each.heartbeat.gpu_memory_bytes for each in ranks)
-    rows = [["RANK", "NODE", "STEPS", "HEARD", "MEMORY", *["GPU"] * has_gpu, "PHASE"]]
+    memory_headings = ["MEMORY", "GPU"] if has_gpu else ["MEMORY"]
+    rows = [["RANK", "NODE", "STEPS", "HEARD", *memory_headings, "PHASE"]]
     for each in _telling(ranks, _MOST_ROWS):
         rank = each.heartbeat
-        memory = [formatting.size(rank.memory_bytes), *[formatting.size(rank.gpu_memory_bytes)] * has_gpu]
+        memory = [formatting.size(rank.memory_bytes)]
+        if has_gpu:
+            memory.append(formatting.size(rank.gpu_memory_bytes))
         age = f"{formatting.rough(each.age_seconds)} ago"
         rows.append([str(rank.rank), output.cut(rank.node, 12), str(rank.steps), age, *memory, each.phase])
     room = output.width() - len(output.GAP.join([*output.padded(rows)[0][:-1], ""]))

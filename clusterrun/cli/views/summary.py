@@ -10,7 +10,8 @@ from clusterrun.records.state import State
 from clusterrun.runs.journal.status import RunStatus
 from clusterrun.runs.journal.status_text import probe_is_blind
 
-_STALL_SECONDS, _STALL_STEPS = 5, 5
+_STALL_SECONDS = 5
+_STALL_STEPS = 5
 _ACTIONS = {Action.SHRINK: "shrank", Action.RESTART: "restarted", Action.EXCLUDE_NODE: "left the node"}
 
 

@@ -60,7 +60,8 @@ class TimeUse:
         return output.columns(rows, indent) if self.splits else []
 
     def as_json(self) -> dict[str, Any]:
-        late, slow = self.straggler, self.slowdown
+        late = self.straggler
+        slow = self.slowdown
         return {
             "attempt": self.attempt or None,
             "ranks": [

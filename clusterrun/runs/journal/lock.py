@@ -61,7 +61,7 @@ class LeasedLock:
         self._released = threading.Event()
 
     def acquire(self, timeout: float) -> None:
-        """The timeout is for a holder that lives. A silent one is waited out, or no impatient caller would ever."""
+        """The timeout applies to a holder that shows signs of life. A silent one is always waited out and replaced."""
         if not self._among_threads.acquire(timeout=timeout):
             raise TimeoutError
         try:

@@ -48,6 +48,7 @@ class RunStatus:
     history: list[Event] = field(default_factory=list)  # `events`, typed
     life: Life = field(default_factory=Life)
     folder_lost: bool = False  # all that is known of the run is its id, and what the queue says
+    deleted: bool = False  # and the queue has no job for it
 
     @property
     def submitting(self) -> bool:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from clusterrun.probe.activity import Activity
-from clusterrun.probe.slot import NONE
+from clusterrun.probe.measurements import NONE
 from clusterrun.records.heartbeat import Heartbeat
 from clusterrun.runs.files import read_json, write_json
 
@@ -35,7 +35,10 @@ def parse_heartbeats(document: dict[str, Any]) -> list[Heartbeat]:
 def _parse(fields: dict[str, Any]) -> Heartbeat:
     # By position, as matching this many keywords takes most of a pass. What a later release adds falls off the end.
     heartbeat = Heartbeat(*[*(_BLANK | fields).values()][: len(_BLANK)])
-    heartbeat.rank, heartbeat.task = fields["rank"], fields["task"]  # these have no default
+    # these have no default
+    heartbeat.rank = fields["rank"]
+    heartbeat.task = fields["task"]
     heartbeat.activity = Activity(heartbeat.activity)
-    heartbeat.notes, heartbeat.metrics = tuple(heartbeat.notes), dict(heartbeat.metrics)
+    heartbeat.notes = tuple(heartbeat.notes)
+    heartbeat.metrics = dict(heartbeat.metrics)
     return heartbeat

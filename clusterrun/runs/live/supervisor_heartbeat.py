@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
+from collections.abc import Sequence
 
 from clusterrun.runs.layout import RunDir
 
@@ -27,3 +28,14 @@ def last_beat(run: RunDir) -> str:
         return run.supervisor_heartbeat.read_text()
     except OSError:
         return ""
+
+
+def still_beating(runs: Sequence[RunDir]) -> set[RunDir]:
+    """Those whose supervisor shows a sign of life within the next few seconds."""
+    silent = {run: beat for run in runs if (beat := last_beat(run))}
+    beating: set[RunDir] = set()
+    give_up = time.monotonic() + 2 * PERIOD_SECONDS
+    while len(beating) < len(silent) and time.monotonic() < give_up:
+        time.sleep(0.2)
+        beating |= {run for run, beat in silent.items() if last_beat(run) != beat}
+    return beating

@@ -21,7 +21,9 @@ SLOWDOWN = 1.5
 _LEAST_SAMPLED_MS = 3000  # thirty samples; fewer say little
 _STRAGGLER_SHARE = 0.2
 _STARVED_SHARE = 0.3
-_WINDOW_SECONDS, _WINDOW_STEPS, _WINDOWS_IN_AN_ATTEMPT = 5.0, 5, 40
+_WINDOW_SECONDS = 5.0
+_WINDOW_STEPS = 5
+_WINDOWS_IN_AN_ATTEMPT = 40
 _WINDOWS_COMPARED = 3  # the middle one of three is not moved by a warm-up or a validation
 
 
@@ -105,7 +107,8 @@ def find_straggler(splits: dict[int, Split]) -> Straggler | None:
     if usual_wait < _STRAGGLER_SHARE:
         return None
     late = tuple(rank for rank, split in splits.items() if split.share("waiting") < usual_wait / 3)
-    own, peers = typical(splits[rank] for rank in late), typical(s for rank, s in splits.items() if rank not in late)
+    own = typical(splits[rank] for rank in late)
+    peers = typical(s for rank, s in splits.items() if rank not in late)
     part = max(("data", "compute", "other"), key=lambda name: own.part(name) - peers.part(name))
     return Straggler(late, part, own, peers)
 
@@ -123,7 +126,8 @@ def windows(history: Sequence[Progress]) -> Iterator[Window]:
     least_seconds = max(_WINDOW_SECONDS, (points[-1].seconds - points[0].seconds) / _WINDOWS_IN_AN_ATTEMPT)
     start = points[0]
     for point in points:
-        steps, seconds = point.steps - start.steps, point.seconds - start.seconds
+        steps = point.steps - start.steps
+        seconds = point.seconds - start.seconds
         if steps >= _WINDOW_STEPS and seconds >= least_seconds:
             parts = ((getattr(point, f"{name}_ms") - getattr(start, f"{name}_ms")) / steps for name in PARTS)
             yield Window(seconds / steps, Split(*parts))

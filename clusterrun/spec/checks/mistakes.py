@@ -33,7 +33,8 @@ def check_site(partition: Partition) -> None:
 
 
 def _batch(job: Job) -> Iterator[Mistake]:
-    size, ranks = job.batch.size, job.world_size
+    size = job.batch.size
+    ranks = job.world_size
     if size is None:
         texts = (code_of(job.command), *job.env.values(), job.resume.args if job.resume else "")
         for name in ("batch_size", "accumulation"):
@@ -61,7 +62,8 @@ def _resume(job: Job) -> Iterator[Mistake]:
     if not (job.resume and job.resume.args and isinstance(job.command, str)):
         return
     at = end_of_arguments(job.command)
-    start, rest = job.command[:at], job.command[at:]
+    start = job.command[:at]
+    rest = job.command[at:]
     if not uses(job.command, {}, "resume_args") and (
         re.search(r"(?:&|[;&\n]\s*(?:wait|fi|done|esac|\}))\Z", start) or syntax_error(f"{start} x{rest}")
     ):

@@ -41,8 +41,10 @@ class Ending:
         self._processes_ended = False
 
     def record(self, diagnosis: Diagnosis) -> None:
-        with contextlib.suppress(OSError):  # on a full disk the job must still be ended
+        # On a full disk the job must still be ended.
+        with contextlib.suppress(OSError):
             write_heartbeats(self._workers.attempt.snapshot, self._workers.ranks)
+        with contextlib.suppress(OSError):
             self._journal.record(events.Diagnosed(diagnosis))
 
     def save_after_fault(self, saved_before: int) -> None:
@@ -84,7 +86,8 @@ class Ending:
             return self._tasks.poll() is not None or (or_until_signalled and self._watch.being_ended)
 
         workers = self._workers
-        # A worker whose program has exited ends by itself. Without the order, a later supervisor can tell that.
+        # Where every program has exited, the workers end by themselves. The order is then left out: a supervisor that
+        # takes over would read it as a sign that the program was cut short.
         if None in workers.exit_codes():
             workers.order(end=True)
         patience = workers.orders.grace_seconds + (_END_SECONDS if workers.orders_delivered else 0)

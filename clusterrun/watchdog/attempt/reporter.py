@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 
 from clusterrun.probe.activity import Activity
-from clusterrun.probe.slot import NONE
+from clusterrun.probe.measurements import NONE
 from clusterrun.records import events
 from clusterrun.records.heartbeat import Heartbeat
 from clusterrun.rules.deadlines import Verdict

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from clusterrun.backends.base import Tasks
 from clusterrun.probe.activity import Activity
-from clusterrun.probe.slot import NONE
+from clusterrun.probe.measurements import NONE
 from clusterrun.records import events
 from clusterrun.records.attempt import Attempt, Diagnosis, Outcome
 from clusterrun.records.causes import Cause
@@ -22,6 +22,7 @@ from clusterrun.rules.diagnosis.crashes import diagnose_crash, diagnose_victims,
 from clusterrun.rules.diagnosis.evidence import Evidence
 from clusterrun.rules.diagnosis.hangs import diagnose_hang
 from clusterrun.rules.diagnosis.signatures import Signatures
+from clusterrun.rules.lifecycle import LifeState
 from clusterrun.rules.progress import measure
 from clusterrun.rules.ranks import has_left, quit_on_sigterm
 from clusterrun.rules.saving import reached_step, saved_step
@@ -146,8 +147,9 @@ class LiveAttempt:
         if verdict.roll_call:
             self.workers.order(roll_call=verdict.roll_call)
         if self._left_alone and self._left_alone.hung and verdict.stalled_seconds == 0:
-            self._left_alone = None
-            self._journal.remark(events.Recovered())
+            journalled_as_hung = self._journal.life().state is LifeState.DIAGNOSED
+            if not journalled_as_hung or self._journal.remark(events.Recovered()):
+                self._left_alone = None
         if not verdict.hung or self._left_alone:
             return None
 
@@ -190,7 +192,8 @@ class LiveAttempt:
         if exit_status is None:
             workers.wait_until(lambda: not workers.unanswered() or self._tasks.poll() is not None, _ANSWER_SECONDS)
         elif exit_status == 0 and not self._journal.disk_reserve.full and self._folder.launch.exists():
-            workers.wait_until(workers.all_ended, _LAST_WORD_SECONDS)  # each worker did write its last one
+            # The workers exited normally, so their last heartbeats are written, and only slow to show.
+            workers.wait_until(workers.all_ended, _LAST_WORD_SECONDS)
         else:
             workers.wait_until(workers.all_ended, 0.5)
 
