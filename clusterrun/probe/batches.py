@@ -40,6 +40,7 @@ class BatchMeter:
         self._taken = 0
         self._input_hook: Any = None
         self._from_inputs = False
+        self._samples_declared = False
         # As they were when the last batch was taken.
         self._dataset = 0
         self._backwards = 0
@@ -97,7 +98,8 @@ class BatchMeter:
     def _measure(self, loader_iterator: Any, batch: Any) -> _Size | None:
         tensors = [tensor for tensor in self._tensors_in(batch) if tensor.dim()]
         sampler: Any = getattr(loader_iterator, "_index_sampler", None)
-        if type(sampler) is self._torch.utils.data.BatchSampler:
+        self._samples_declared = type(sampler) is self._torch.utils.data.BatchSampler
+        if self._samples_declared:
             samples = sampler.batch_size  # however the samples are collated: time first, packed, or as a list
         elif tensors:
             samples = statistics.mode(tensor.shape[0] for tensor in tensors)
@@ -155,6 +157,7 @@ class BatchMeter:
             report["batches"] = len(sizes)
             report["samples"] = samples
             report["samples_vary"] = sum(size.samples == samples for size in sizes) < 0.75 * len(sizes)
+            report["samples_declared"] = self._samples_declared
             report["elements"] = elements[len(elements) * 9 // 10]
             report["elements_vary"] = elements[len(elements) // 4] != elements[-1]
         slot.write("seen_batches", json.dumps(report))

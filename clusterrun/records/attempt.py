@@ -8,6 +8,7 @@ from typing import Any
 from clusterrun.records.batch import Batch
 from clusterrun.records.causes import Cause
 from clusterrun.records.decisions import Action, Decision
+from clusterrun.records.observations import Observations, ShrinkEffect, Start
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Diagnosis:
     evidence: tuple[str, ...] = ()
     traceback: str = ""
     advice: str = ""
+    stop_reason: str = ""  # set where no remedy can help, whatever the cause's usual one is
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Outcome:
     seconds: float = 0.0
     startup_seconds: float = 0.0
     lost_seconds: float = 0.0
+    observed: Observations = field(default_factory=Observations)
 
 
 @dataclass
@@ -54,6 +57,10 @@ class Attempt:
     decision: Decision | None = None
     rescue: str = ""
     notes: list[str] = field(default_factory=list)
+    start: Start = field(default_factory=Start)
+    start_text: str = ""
+    shrink_effect: ShrinkEffect | None = None  # in the attempt that first showed it
+    shrink_text: str = ""
 
     @property
     def cause(self) -> Cause | None:
@@ -62,6 +69,14 @@ class Attempt:
     @property
     def action(self) -> Action | None:
         return self.decision.action if self.decision else None
+
+    @property
+    def resumed_from(self) -> str | None:
+        return self.start.resumed_from
+
+    @property
+    def started_over(self) -> bool | None:
+        return self.start.started_over
 
     def as_json(self) -> dict[str, Any]:
         diagnosis = self.diagnosis
@@ -89,4 +104,6 @@ class Attempt:
             "notes": self.notes,
             "seconds": self.outcome.seconds,
             "lost_seconds": self.outcome.lost_seconds,
+            "resumed_from": self.resumed_from,
+            "started_over": self.started_over,
         }

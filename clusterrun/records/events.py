@@ -15,6 +15,7 @@ from typing import ClassVar
 from clusterrun.records.attempt import Diagnosis, Outcome
 from clusterrun.records.batch import Batch
 from clusterrun.records.decisions import Decision
+from clusterrun.records.observations import ShrinkEffect, Start
 from clusterrun.records.state import State
 
 BY_NAME: dict[str, type[Event]] = {}
@@ -108,6 +109,19 @@ class AttemptStarted(Event, kind="attempt_started"):
     batch: Batch
     nodes: tuple[str, ...]
     checkpoint: str  # from `resume.glob`, or empty
+
+
+@dataclass(frozen=True)
+class StartJudged(Event, kind="start_judged"):
+    start: Start
+    text: str
+
+
+@dataclass(frozen=True)
+class ShrinkJudged(Event, kind="shrink_judged"):
+    effect: ShrinkEffect
+    batch: Batch  # as the run goes on with it
+    text: str
 
 
 @dataclass(frozen=True)

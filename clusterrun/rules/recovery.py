@@ -13,6 +13,7 @@ from clusterrun.records.attempt import Attempt, Diagnosis, Outcome
 from clusterrun.records.batch import Batch
 from clusterrun.records.causes import Cause, Remedy
 from clusterrun.records.decisions import Decision, ExcludeNodes, Restart, Retry, Route, Shrink, Stop
+from clusterrun.records.observations import ShrinkEffect
 
 _MOST_FALLBACKS = 2
 _UNCHANGED = Restart("restarting unchanged")
@@ -50,10 +51,13 @@ class Situation:
     allocation_serves: bool = True  # it is not ending, and has time left
     checkpoint: str = ""  # the one that the attempt was told to resume from
     has_older_checkpoint: bool = False
+    shrink_effect: ShrinkEffect | None = None  # what this attempt showed of the shrink before it
 
 
 def decide(situation: Situation, policy: Policy) -> Retry | Stop:
     traits = situation.diagnosis.cause.traits
+    if situation.diagnosis.stop_reason:
+        return Stop(situation.diagnosis.stop_reason)
     if traits.remedy is Remedy.STOP:
         return Stop(traits.why_stop)
     if policy.via == "none":
@@ -89,7 +93,7 @@ def shrink(batch: Batch, policy: Policy, *, accumulates: bool) -> Shrink | Stop:
             return Shrink(f"batch {batch} -> {smaller}; the program can't accumulate, so {change}", smaller)
         if effective % size == 0:
             smaller = Batch(size, effective // size)
-            return Shrink(f"batch {batch} -> {smaller}; the effective batch stays the same", smaller)
+            return Shrink(f"batch {batch} -> {smaller}, to keep the effective batch", smaller)
     if half < policy.least_size:
         return Stop(f"shrinking {batch.size} would go below batch.min ({policy.least_size})")
     needs = []
@@ -136,13 +140,23 @@ def _apply_remedy(situation: Situation, policy: Policy) -> Retry | Stop:
 def _shrink_for(situation: Situation, policy: Policy) -> Shrink | Stop:
     """A shrink that names its condition, where nothing shows that the new size will reach the program."""
     reads_the_batch = situation.outcome.accumulates  # Loop and the integrations say so
-    decision = shrink(situation.batch, policy, accumulates=reads_the_batch or policy.command_accumulates)
+    effects = _shrink_effects(situation)
+    if any(not effect.size_took for effect in effects):
+        return Stop("a smaller size has been seen not to reach the program")
+    ignores_accumulation = any(effect.accumulation_ignored for effect in effects)
+    accumulates = (reads_the_batch or policy.command_accumulates) and not ignores_accumulation
+    decision = shrink(situation.batch, policy, accumulates=accumulates)
     if isinstance(decision, Stop) or reads_the_batch or policy.passes_size:
         return decision
     variables = "CLUSTERRUN_BATCH_SIZE"
     if not policy.passes_accumulation:
         variables += " and CLUSTERRUN_ACCUMULATION"
     return replace(decision, reason=f"{decision.reason}, provided that the program reads {variables}")
+
+
+def _shrink_effects(situation: Situation) -> list[ShrinkEffect]:
+    effects = [*(attempt.shrink_effect for attempt in situation.earlier), situation.shrink_effect]
+    return [effect for effect in effects if effect]
 
 
 def _fall_back(situation: Situation) -> Restart | Stop:
@@ -157,6 +171,8 @@ def _fall_back(situation: Situation) -> Restart | Stop:
 
 def _hang_may_be_memory(situation: Situation, policy: Policy) -> bool:
     if policy.on_hang != "shrink" or situation.batch.size is None or not situation.outcome.steps:
+        return False
+    if any(not effect.size_took for effect in _shrink_effects(situation)):
         return False
     # One guess is allowed. After it, only a hang that comes back before the run has got further shrinks again.
     guessed_before = any(each.cause is Cause.HANG and isinstance(each.decision, Shrink) for each in situation.earlier)

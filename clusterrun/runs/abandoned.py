@@ -25,6 +25,7 @@ def abandoned_outcome(status: RunStatus, cause: Cause) -> Outcome | None:
         last_heartbeats(folder),
         status.attempts[:-1],
         cause,
+        start=status.open_attempt.start,
         new_checkpoint=None,
         seconds=progress.seconds if progress else 0.0,
         startup_seconds=0.0,

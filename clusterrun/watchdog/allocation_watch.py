@@ -56,6 +56,9 @@ class AllocationWatch:
     def seconds_left(self) -> float:
         return self._ends_at - time.monotonic()
 
+    def half_is_over(self) -> bool:
+        return self.seconds_left() < self._limit_seconds / 2
+
     def margin(self, *, saves: bool) -> float:
         return stop_margin(self._limit_seconds, self._job.checkpoint.timeout if saves else 0)
 
@@ -70,8 +73,14 @@ class AllocationWatch:
         self._ask_for_limit_at = math.inf
         return state
 
-    def interruption(self, *, saves: bool = False, workers_signalled: bool = False) -> Diagnosis | None:
-        """A reason to stop now, if there is one. `saves` says that the program needs time for a checkpoint."""
+    def interruption(
+        self, *, saves: bool = False, workers_signalled: bool = False, runs_to_the_limit: bool = False
+    ) -> Diagnosis | None:
+        """A reason to stop now, if there is one.
+
+        `saves` says that the program needs time for a checkpoint. One that `runs_to_the_limit` has nothing to gain from
+        an early stop, and might just finish.
+        """
         life = self._journal.life()
         if life.is_over:
             raise RunLost
@@ -80,7 +89,8 @@ class AllocationWatch:
         if self.signalled or workers_signalled:
             return self._with_failed_nodes(self._why_signalled())
         self._learn_time_limit()
-        if self._job.recovery.via != "none" and self.seconds_left() <= self.margin(saves=saves):
+        stops_early = self._job.recovery.via != "none" and not runs_to_the_limit
+        if stops_early and self.seconds_left() <= self.margin(saves=saves):
             self.ask_scheduler()  # an admin may have extended the job, and time spent suspended doesn't count
             if self.seconds_left() <= self.margin(saves=saves) + _CLOSE_ENOUGH_SECONDS:
                 return Diagnosis(Cause.TIME_LIMIT, "the allocation's time limit is near")

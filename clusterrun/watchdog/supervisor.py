@@ -19,6 +19,7 @@ from clusterrun.records.causes import Cause
 from clusterrun.records.decisions import Complete, Decision, Route
 from clusterrun.records.state import State
 from clusterrun.rules import lifecycle
+from clusterrun.rules.checks.start import must_resume
 from clusterrun.rules.diagnosis.slurm_log import job_ending
 from clusterrun.rules.lifecycle import Claim, LifeState
 from clusterrun.rules.recovery import Situation, decide
@@ -141,6 +142,7 @@ class Supervisor:
                 nodes=self._allocation.nodes,
                 port=port,
                 checkpoint=checkpoint,
+                holds_saves=must_resume(status.attempts[status.attempts_before_resume :]),
             )
             folder.create()
             self._journal.disk_reserve.renew()
@@ -214,6 +216,7 @@ class Supervisor:
                     allocation_serves=allocation_serves,
                     checkpoint=checkpoint.identity if checkpoint else "",
                     has_older_checkpoint=bool(others),
+                    shrink_effect=status.attempts[-1].shrink_effect,
                 )
                 decision = decide(situation, self._policy)
             self._journal.record(lifecycle.end_attempt(status.life, diagnosis, outcome, decision))

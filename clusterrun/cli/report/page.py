@@ -51,6 +51,8 @@ class _Story:
     width: float
     lost: float  # percent of its own width
     stacks: Sequence[StackGroup]
+    start: str
+    shrink: str
     advice: str
     log: str
 
@@ -134,6 +136,8 @@ def _story(run: RunStatus, attempt: Attempt, end: float, elapsed: float) -> _Sto
         width=100 * max(0, (attempt.ended_at or end) - attempt.started_at) / elapsed,
         lost=100 * min(1, attempt.outcome.lost_seconds / seconds) if seconds else 0,
         stacks=group_by_stack(judged, diagnosis.culprit_ranks if diagnosis else ())[:_MOST_GROUPS],
+        start=summary.start(attempt),
+        shrink=summary.shrink(run, attempt),
         advice=advice_for(run, attempt),
         log=_end_of_log(run, attempt) if troubled or attempt is run.attempts[-1] else "",
     )

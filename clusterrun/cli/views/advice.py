@@ -31,11 +31,13 @@ def advice_for(run: RunStatus, attempt: Attempt) -> str:
     diagnosis = attempt.diagnosis
     if diagnosis is None:
         return ""
+    if diagnosis.advice:
+        return diagnosis.advice
     if diagnosis.cause is Cause.OUT_OF_MEMORY:
         return _about_memory(run, attempt)
     if diagnosis.cause is Cause.TIME_LIMIT and attempt.outcome.further:
         return ""
-    return diagnosis.advice or diagnosis.cause.traits.advice
+    return diagnosis.cause.traits.advice
 
 
 def _about_memory(run: RunStatus, attempt: Attempt) -> str:

@@ -83,8 +83,10 @@ def _attempt(run: RunStatus, attempt: Attempt, *, in_full: bool) -> Iterator[str
             yield from _evidence(attempt, files)
     elif progress:
         yield from _right_now(run, attempt, files, progress)
-    if attempt.checkpoint:
-        yield _row("Resumed", attempt.checkpoint)
+    if start := summary.start(attempt):
+        yield _row("Start", start)
+    if shrink := summary.shrink(run, attempt):
+        yield _row("Batch", shrink)
     if attempt.decision and attempt.action:
         verb = "Stopped" if attempt.action is Action.STOP else "Recovery"
         text = f"{attempt.rescue} {verb}: {attempt.decision.reason}."

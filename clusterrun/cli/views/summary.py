@@ -25,6 +25,28 @@ def fatal_attempt(run: RunStatus) -> Attempt | None:
     return last if last and run.state is State.FAILED and last.ended_at == run.ended_at else None
 
 
+def start(attempt: Attempt) -> str:
+    """Where an attempt began, as far as that was seen."""
+    if attempt.resumed_from:
+        return f"Resumed from {attempt.resumed_from}"
+    if attempt.started_over:
+        return "Started over from nothing."
+    given = f"It was given {attempt.checkpoint}." if attempt.checkpoint else ""
+    if attempt.started_over is False:
+        return f"Resumed, as its step numbers show. {given}".strip()
+    if attempt.number > 1 and attempt.outcome.steps:
+        return f"{given} Whether it resumed is not known.".strip()
+    return given
+
+
+def shrink(run: RunStatus, attempt: Attempt) -> str:
+    """What the shrink before an attempt was seen to do."""
+    follows_a_shrink = attempt.number > 1 and run.attempts[attempt.number - 2].action is Action.SHRINK
+    if attempt.shrink_text or not (follows_a_shrink and attempt.outcome.steps):
+        return attempt.shrink_text
+    return "Whether the shrink reached the program was not seen."
+
+
 def step(run: RunStatus) -> str:
     if run.step is None or (run.unseen and not run.step):
         return "-"
@@ -53,6 +75,9 @@ def flags(run: RunStatus) -> list[str]:
     blind = "the probe never saw the program" if run.state.final else "the probe can't see the program"
     found = {
         "effective batch changed": run.effective_batch_changed,
+        "started over": any(attempt.started_over for attempt in run.attempts),
+        f"{formatting.count(run.caught_ooms, 'OOM')} caught": bool(run.caught_ooms),
+        "no checkpoint in sight": bool(run.live_progress and run.live_progress.no_checkpoint_in_sight),
         blind: probe_is_blind(run),
         "code changed": bool(run.code_change),
     }

@@ -27,6 +27,8 @@ def describe(event: Event) -> str | None:
             return "The job is making progress again."
         case events.Rescue() | events.Note() | events.CodeChanged() | events.NotifierFailed():
             return event.text
+        case events.StartJudged() | events.ShrinkJudged():
+            return event.text or None
         case events.AttemptEnded():
             return _ended(event)
         case events.CancelRequested():

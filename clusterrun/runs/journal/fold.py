@@ -8,7 +8,7 @@ from typing import Any
 
 from clusterrun.records import events
 from clusterrun.records.attempt import Attempt
-from clusterrun.records.decisions import ExcludeNodes, Restart, Shrink, Stop
+from clusterrun.records.decisions import Action, ExcludeNodes, Restart, Shrink, Stop
 from clusterrun.records.events import Event
 from clusterrun.rules import lifecycle
 from clusterrun.runs.journal.encoding import decode
@@ -23,6 +23,7 @@ def fold(run_dir: Path, lines: Iterable[dict[str, Any]]) -> RunStatus:
         _apply(run, event)
         run.ended_at = (run.ended_at or event.time) if run.life.is_over else None
     run.state = run.life.public_state
+    run.effective_batch_changed = any(run.batch_changes)
     return run
 
 
@@ -40,6 +41,11 @@ def _apply(run: RunStatus, event: Event) -> None:
             )
         case events.CodeChanged():
             run.code_change = event.text
+        case events.StartJudged():
+            run.attempts[-1].start = event.start
+            run.attempts[-1].start_text = event.text
+        case events.ShrinkJudged():
+            _judge_shrink(run, event)
         case events.Diagnosed():
             run.attempts[-1].diagnosis = event.diagnosis
         case events.Recovered():
@@ -71,6 +77,17 @@ def _create(run: RunStatus, event: events.Created) -> None:
     run.notifies = event.notifies
 
 
+def _judge_shrink(run: RunStatus, event: events.ShrinkJudged) -> None:
+    attempt = run.attempts[-1]
+    attempt.shrink_effect = event.effect
+    attempt.shrink_text = event.text
+    attempt.batch = run.batch = event.batch
+    # What was seen replaces what the shrink was expected to do. If this is a second look, the first still happened.
+    if run.attempts[-2].action is Action.SHRINK:
+        run.batch_changes.pop()
+    run.batch_changes.append(event.effect.effective_changed)
+
+
 def _end_attempt(run: RunStatus, event: events.AttemptEnded) -> None:
     attempt = run.attempts[-1]
     attempt.ended_at = event.time
@@ -79,7 +96,7 @@ def _end_attempt(run: RunStatus, event: events.AttemptEnded) -> None:
     attempt.decision = event.decision
     match event.decision:
         case Shrink(batch=smaller):
-            run.effective_batch_changed |= smaller.effective != run.batch.effective
+            run.batch_changes.append(smaller.effective != run.batch.effective)
             run.batch = smaller
         case ExcludeNodes(exclude=nodes):
             run.excluded_nodes += [node for node in nodes if node not in run.excluded_nodes]
@@ -95,5 +112,6 @@ def _resume(run: RunStatus, event: events.Resumed) -> None:
     run.gpus = event.gpus
     run.notifies = event.notifies
     run.overrides += event.overrides
-    run.effective_batch_changed |= event.effective_batch_changed
+    if event.effective_batch_changed:
+        run.batch_changes.append(True)
     run.batch = event.batch

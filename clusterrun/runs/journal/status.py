@@ -45,6 +45,7 @@ class RunStatus:
     attempts_before_resume: int = 0  # `clusterrun resume` gives the run a fresh allowance
     excluded_nodes: list[str] = field(default_factory=list)
     bad_checkpoints: list[str] = field(default_factory=list)
+    batch_changes: list[bool] = field(default_factory=list)  # for each, whether it changed the effective batch
     history: list[Event] = field(default_factory=list)  # `events`, typed
     life: Life = field(default_factory=Life)
     folder_lost: bool = False  # all that is known of the run is its id, and what the queue says
@@ -102,11 +103,41 @@ class RunStatus:
     def gpu_hours_lost(self) -> float:
         return sum(attempt.gpus * attempt.outcome.lost_seconds for attempt in self.attempts) / 3600
 
+    @property
+    def caught_ooms(self) -> int:
+        return sum(map(self.caught_ooms_of, self.attempts))
+
+    @property
+    def lost_batches(self) -> int:
+        live = self.progress.lost_batches if self.progress and self.open_attempt else 0
+        return live + sum(attempt.outcome.observed.lost_batches for attempt in self.attempts)
+
     def seconds_of(self, attempt: Attempt) -> float:
         return self.progress.seconds if self.progress and attempt is self.open_attempt else attempt.outcome.seconds
 
     def steps_of(self, attempt: Attempt) -> int:
         return self.progress.steps if self.progress and attempt is self.open_attempt else attempt.outcome.steps
+
+    def caught_ooms_of(self, attempt: Attempt) -> int:
+        if self.progress and attempt is self.open_attempt:
+            return self.progress.caught_ooms
+        return attempt.outcome.observed.caught_ooms
+
+    def _attempt_as_json(self, attempt: Attempt) -> dict[str, Any]:
+        """With the live figures, for the attempt that is open."""
+        batches = attempt.outcome.observed.batches
+        size = batches.samples or None
+        accumulation = batches.passes_in_a_step or None
+        if self.progress and attempt is self.open_attempt:
+            size = self.progress.observed_batch_size
+            accumulation = self.progress.observed_accumulation
+        return attempt.as_json() | {
+            "steps": self.steps_of(attempt),
+            "seconds": self.seconds_of(attempt),
+            "observed_batch_size": size,
+            "observed_accumulation": accumulation,
+            "caught_ooms": self.caught_ooms_of(attempt),
+        }
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -132,8 +163,5 @@ class RunStatus:
             "gpu_hours": self.gpu_hours,
             "gpu_hours_lost": self.gpu_hours_lost,
             "progress": asdict(self.live_progress) if self.live_progress else None,
-            "attempts": [
-                attempt.as_json() | {"steps": self.steps_of(attempt), "seconds": self.seconds_of(attempt)}
-                for attempt in self.attempts
-            ],
+            "attempts": [self._attempt_as_json(attempt) for attempt in self.attempts],
         }

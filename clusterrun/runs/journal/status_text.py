@@ -6,6 +6,10 @@ from clusterrun.records.state import State
 from clusterrun.runs.journal.status import RunStatus
 
 LOADING_SECONDS = 60  # the probe loads with torch, which a healthy program may take this long to import
+NO_CHECKPOINT = (
+    "Half of the time limit has passed, and no checkpoint has been seen. Unless the program saves in a way of its own, "
+    "it must finish in this allocation."
+)
 _SAYS_NOTHING_NEW = ("", "None", "cancelled", "the job was cancelled")
 
 
@@ -34,7 +38,21 @@ def cautions(run: RunStatus) -> list[str]:
     if run.effective_batch_changed:
         first = run.attempts[0].batch if run.attempts else run.batch
         how = f"from {first} to {run.batch}" if first != run.batch else f"and is now {run.batch}"
-        found.append(f"The effective batch changed during the run, {how}.")
+        seen = [each.shrink_text for each in run.attempts if each.shrink_effect and not each.shrink_effect.size_took]
+        found.append(
+            f"The effective batch changed during the run. {seen[-1]}"
+            if seen
+            else f"The effective batch changed during the run, {how}."
+        )
+    if started_over := [attempt for attempt in run.attempts if attempt.started_over]:
+        others = len(started_over) - 1
+        found.append(started_over[-1].start_text + (f"\n{others} earlier attempt(s) did so too." if others else ""))
+    if run.caught_ooms:
+        errors = "1 out-of-memory error" if run.caught_ooms == 1 else f"{run.caught_ooms} out-of-memory errors"
+        skipped = f", skipping {run.lost_batches} of its training batches" if run.lost_batches else ""
+        found.append(f"The program caught {errors} and went on{skipped}.")
+    if run.live_progress and run.live_progress.no_checkpoint_in_sight:
+        found.append(NO_CHECKPOINT)
     if probe_is_blind(run) and run.state.final:
         found.append("The probe never saw the program, so a hang would have gone unnoticed.")
     elif probe_is_blind(run):

@@ -24,6 +24,11 @@ class Progress:
     deadline: str = ""  # the name of the timeout in force
     deadline_seconds: float | None = None
     unseen: bool = False
+    observed_batch_size: int | None = None
+    observed_accumulation: int | None = None
+    caught_ooms: int = 0
+    lost_batches: int = 0
+    no_checkpoint_in_sight: bool = False  # though half of the allocation's time has passed
     memory_bytes: int = 0  # of the largest rank
     gpu_memory_bytes: int = 0
     allocation_seconds_left: float | None = None

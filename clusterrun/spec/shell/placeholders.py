@@ -52,6 +52,18 @@ def uses(command: str | Sequence[str], env: Mapping[str, str], name: str) -> boo
     return any(name in names_in(text) for text in (code, *env.values()))
 
 
+def option_with(command: str | Sequence[str], env: Mapping[str, str], name: str) -> str:
+    """How the program is given `{name}`, for a message: the option that holds it, or else the variable."""
+    variable = f"CLUSTERRUN_{name.upper()}"
+    value = rf"\S*(?:\{{{name}\}}|\b{variable}\b)\S*"
+    if found := re.search(rf"(?<!\S)(?:-[\w.-]+\s+)?{value}", code_of(command)):
+        return f"`{' '.join(found[0].split())}`"
+    for key, text in env.items():
+        if name in names_in(text):
+            return f"env.{key}"
+    return f"{variable} (the command has no {{{name}}})"
+
+
 def fill_text(text: str, values: Mapping[str, str]) -> str:
     """The text with its placeholders filled, without any quoting. Other braces are left alone."""
     return _PLACEHOLDER.sub(lambda match: values.get(match[1], match[0]), text)

@@ -10,6 +10,7 @@ import shutil
 from pathlib import Path
 
 from clusterrun.backends.slurm.sbatch_input import TO_REACH_SLURM
+from clusterrun.probe.checkpoint_files import HOLD_VARIABLE
 from clusterrun.records.batch import Batch
 from clusterrun.runs.layout import RunDir
 from clusterrun.runs.live.orders import Launch
@@ -59,7 +60,9 @@ def launch_for(
     nodes: tuple[str, ...],
     port: int,
     checkpoint: FoundCheckpoint | None,
+    holds_saves: bool = False,
 ) -> Launch:
+    """With `holds_saves`, the program's first save waits until the supervisor has seen that it resumed."""
     job = plan.job
     watchdog = job.watchdog
     deadlines = (watchdog.step_timeout or math.inf, watchdog.pause_timeout, watchdog.startup_timeout)
@@ -77,6 +80,7 @@ def launch_for(
         "CLUSTERRUN_CHECKPOINT_DIR": run.checkpoints,
         "CLUSTERRUN_CHECKPOINT_EVERY_STEPS": job.checkpoint.every_steps,
         "CLUSTERRUN_CHECKPOINT_EVERY_SECONDS": every_seconds,
+        HOLD_VARIABLE: "1" if holds_saves else None,
         "CLUSTERRUN_CHECKPOINT_KEEP": job.checkpoint.keep,
         "CLUSTERRUN_GROUP_TIMEOUT_SECONDS": math.ceil(longest_wait + job.checkpoint.timeout + 600),
         "CLUSTERRUN_GPUS_PER_NODE": job.resources.gpus_per_node,

@@ -5,16 +5,17 @@ from __future__ import annotations
 import collections
 import math
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from clusterrun.probe.activity import Activity
 from clusterrun.probe.measurements import NONE
 from clusterrun.records import events
 from clusterrun.records.heartbeat import Heartbeat
 from clusterrun.rules.deadlines import Verdict
+from clusterrun.rules.observing import observe
 from clusterrun.rules.progress import highest
 from clusterrun.rules.ranks import quit_on_sigterm
-from clusterrun.runs.journal.status_text import LOADING_SECONDS
+from clusterrun.runs.journal.status_text import LOADING_SECONDS, NO_CHECKPOINT
 from clusterrun.runs.layout import AttemptDir
 from clusterrun.runs.live.progress import Progress, write_progress
 from clusterrun.runs.live.timing import total_milliseconds
@@ -28,7 +29,10 @@ _MOST_NOTES = 50
 
 
 class Reporter:
-    def __init__(self, attempt: AttemptDir, journal: OwnedJournal, watch: AllocationWatch) -> None:
+    def __init__(
+        self, attempt: AttemptDir, journal: OwnedJournal, watch: AllocationWatch, saves_nothing: Callable[[], bool]
+    ) -> None:
+        self._saves_nothing = saves_nothing
         self._attempt = attempt
         self._journal = journal
         self._watch = watch
@@ -58,11 +62,12 @@ class Reporter:
         keep = last or now >= self._keep_at
         if keep:
             self._keep_at = now * (1 + _HISTORY_GROWTH)
+        progress = self._progress(now, ranks, verdict)
         try:
-            write_progress(self._attempt, self._progress(now, ranks, verdict), keep=keep)
+            write_progress(self._attempt, progress, keep=keep)
         except OSError as error:
             self._journal.disk_reserve.give_up_after(error)
-        for text in _remarks(ranks, verdict):
+        for text in _remarks(ranks, verdict, progress):
             if text not in self._told and len(self._told) < _MOST_NOTES:
                 if not self._journal.remark(events.Note(text)):
                     return  # it is tried again next time
@@ -92,6 +97,7 @@ class Reporter:
         left = self._watch.seconds_left()
         totals = total_milliseconds(ranks) or [(0, 0, 0, 0)]
         data_ms, compute_ms, waiting_ms, other_ms = (sum(part) // len(totals) for part in zip(*totals, strict=True))
+        seen = observe(ranks)
         return Progress(
             time=round(time.time(), 3),
             seconds=round(now, 2),
@@ -107,6 +113,11 @@ class Reporter:
             deadline=verdict.limit.name,
             deadline_seconds=verdict.limit.seconds if math.isfinite(verdict.limit.seconds) else None,
             unseen=any(rank.activity is Activity.UNSEEN for rank in ranks),
+            observed_batch_size=seen.batches.samples or None,
+            observed_accumulation=seen.batches.passes_in_a_step or None,
+            caught_ooms=seen.caught_ooms,
+            lost_batches=seen.lost_batches,
+            no_checkpoint_in_sight=self._watch.half_is_over() and self._saves_nothing(),
             memory_bytes=max((rank.memory_bytes for rank in ranks), default=0),
             gpu_memory_bytes=max((rank.gpu_memory_bytes for rank in ranks), default=0),
             allocation_seconds_left=round(left) if math.isfinite(left) else None,
@@ -118,7 +129,9 @@ class Reporter:
         )
 
 
-def _remarks(ranks: Sequence[Heartbeat], verdict: Verdict) -> Iterator[str]:
+def _remarks(ranks: Sequence[Heartbeat], verdict: Verdict, progress: Progress) -> Iterator[str]:
+    if progress.no_checkpoint_in_sight:
+        yield NO_CHECKPOINT
     for rank in ranks:
         yield from rank.notes
         never_seen = rank.activity is Activity.UNSEEN and not rank.pid

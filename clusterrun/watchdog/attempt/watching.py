@@ -17,6 +17,7 @@ from clusterrun.records import events
 from clusterrun.records.attempt import Attempt, Diagnosis, Outcome
 from clusterrun.records.causes import Cause
 from clusterrun.records.heartbeat import Heartbeat
+from clusterrun.rules.checks.training import saves_nothing
 from clusterrun.rules.deadlines import Deadlines
 from clusterrun.rules.diagnosis.crashes import diagnose_crash, diagnose_victims, unless_the_disk_was_full
 from clusterrun.rules.diagnosis.evidence import Evidence
@@ -32,6 +33,7 @@ from clusterrun.runs.logs import TAIL_BYTES, read_log
 from clusterrun.runs.plans import timeouts_of
 from clusterrun.spec.plan import Plan
 from clusterrun.watchdog.allocation_watch import AllocationWatch
+from clusterrun.watchdog.attempt.checks import Checks
 from clusterrun.watchdog.attempt.ending import Ending
 from clusterrun.watchdog.attempt.reporter import Reporter
 from clusterrun.watchdog.attempt.workers import Workers
@@ -54,7 +56,10 @@ class LiveAttempt:
         self._signatures = Signatures((row.cause, row.pattern) for row in plan.site.signatures)
         self.workers = Workers(self._folder, launch.nodes, launch.tasks_per_node)
         self.ending = Ending(journal, watch, self.workers, tasks, launch, plan.job.checkpoint.timeout)
-        self._reporter = Reporter(self._folder, journal, watch)
+        self._told_where_to_resume = plan.job.resume is not None
+        self._reporter = Reporter(self._folder, journal, watch, self._seen_to_save_nothing)
+        self._checks = Checks(plan, journal, self.workers)
+        self._has_saved_before = any(each.outcome.observed.checkpoints_saved for each in journal.status().attempts)
         self._deadlines = Deadlines(timeouts_of(plan), self.workers.tasks, self.workers.clock.now())
         self._verdict = self._deadlines.observe(self.workers.clock.now(), [])
         # The job as it last was with no rank failing or gone, and the ranks that were working then.
@@ -83,6 +88,8 @@ class LiveAttempt:
                 self._leave_alone(diagnosis)
             elif diagnosis := self._look_for_hang(ranks):
                 return self._last_report(self._stop_after_fault(diagnosis))
+            elif diagnosis := self._checks.while_running():
+                return self._last_report(self._stop_after_check(diagnosis))
             self._reporter.update(self.workers.clock.now(), self.workers.ranks, self._verdict)
             self.workers.rest(_PASS_SECONDS)
 
@@ -98,6 +105,8 @@ class LiveAttempt:
             return self.watch()
         if self._succeeded():
             return self._last_report(None)
+        if attempt.diagnosis and attempt.diagnosis.stop_reason:
+            return self._last_report(attempt.diagnosis)
         if attempt.diagnosis and not attempt.diagnosis.cause.traits.routine:
             return self._last_report(self._stop_after_fault(attempt.diagnosis))
         why = self._interruption() or attempt.diagnosis or Diagnosis(Cause.KILLED, "its supervisor died")
@@ -111,6 +120,7 @@ class LiveAttempt:
             self.workers.ranks,
             earlier,
             diagnosis.cause if diagnosis else None,
+            start=self._checks.start,
             new_checkpoint=new_checkpoint,
             seconds=now,
             startup_seconds=self._reporter.first_step_at or 0.0,
@@ -129,7 +139,11 @@ class LiveAttempt:
         return self._allocation_watch.interruption(
             saves=any(rank.cooperates or rank.saves for rank in ranks),
             workers_signalled=any(rank.terminated for rank in ranks),
+            runs_to_the_limit=self._seen_to_save_nothing(),
         )
+
+    def _seen_to_save_nothing(self) -> bool:
+        return not self._told_where_to_resume and not self._has_saved_before and saves_nothing(self.workers.ranks)
 
     def _crashed(self) -> bool:
         if self._tasks.poll() is not None:
@@ -224,9 +238,16 @@ class LiveAttempt:
         self.ending.save_before_planned_stop(why.cause, self._routine_checkpoint, self._deadlines.longest_step)
         return None if self._succeeded() else why
 
+    def _stop_after_check(self, diagnosis: Diagnosis) -> Diagnosis | None:
+        if not diagnosis.stop_reason:
+            return self._stop_as_planned(diagnosis)
+        self.ending.record(diagnosis)  # and nothing is saved: these steps are not the experiment's
+        return diagnosis
+
     def _last_report(self, diagnosis: Diagnosis | None) -> Diagnosis | None:
         """Write the final progress. A kill turns out to be SLURM's own, if its line has reached the log by now."""
         if diagnosis and diagnosis.cause is Cause.KILLED:
             diagnosis = self._allocation_watch.logged_ending() or diagnosis
+        diagnosis = self._checks.at_the_end(diagnosis)
         self._reporter.update(self.workers.clock.now(), self.workers.ranks, self._verdict, last=True)
         return diagnosis
