@@ -49,7 +49,7 @@ def why_unreadable() -> str | None:
     """Why this interpreter has no safe way to read another thread, if that is so."""
     if not getattr(sys, "_is_gil_enabled", lambda: True)():
         return "this Python runs without the GIL"
-    if (3, 11) <= sys.version_info[:3] < (3, 11, 1):
+    if (3, 11) <= sys.version_info[:3] < (3, 11, 1):  # CPython's gh-99729
         return "Python 3.11.0 shows other threads the frames that it is freeing"
     return None
 
