@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from clusterrun.backends.base import own_python
+from clusterrun.records.events import CheckpointFound
 from clusterrun.runs import registry
+from clusterrun.runs.checkpoint_origin import existing_checkpoint
+from clusterrun.runs.code.selection import Code, Contents, select_code
 from clusterrun.runs.layout import RunDir
+from clusterrun.runs.provenance import listed
 from clusterrun.spec.plan import Plan
 from clusterrun.spec.sbatch.script import render_local, render_sbatch
 from clusterrun.spec.shell.placeholders import fill_text
@@ -28,6 +32,8 @@ class Submission:
     sweep: str | None = None
     variant: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    snapshot: Code | None = field(default=None, repr=False)
+    existing_checkpoint: CheckpointFound | None = None
 
 
 def prepare(plan: Plan, run_dir: Path | None, overrides: Sequence[str] = ()) -> Submission:
@@ -36,7 +42,8 @@ def prepare(plan: Plan, run_dir: Path | None, overrides: Sequence[str] = ()) -> 
     run_id = registry.unused_id(plan.job.name, run_dir)
     run_dir = run_dir or _runs_folder(plan) / run_id
     script = render(plan, run_id, run_dir)
-    return Submission(run_id, RunDir(run_dir), plan, script, without_secrets(overrides), warnings=plan.warnings)
+    submission = Submission(run_id, RunDir(run_dir), plan, script, without_secrets(overrides), warnings=plan.warnings)
+    return _with_files(submission, {})
 
 
 def prepare_sweep(
@@ -52,7 +59,29 @@ def prepare_sweep(
         run = RunDir(folder / f"{number:02}" if folder else _runs_folder(plan) / run_id)
         script, warnings = render(plan, run_id, run.path), plan.warnings + shared
         submissions.append(Submission(run_id, run, plan, script, shown, sweep_id, variant, warnings))
-    return submissions
+    already_read: Contents = {}
+    return [_with_files(submission, already_read) for submission in submissions]
+
+
+def snapshot_warnings(snapshot: Code) -> Iterator[str]:
+    if snapshot.left_out:
+        yield f"The snapshot leaves out {listed(snapshot.left_out)}, which the job's bash lines write or remove."
+
+
+def _with_files(submission: Submission, already_read: Contents) -> Submission:
+    """Adds what depends on the workdir's files: the snapshot, and a checkpoint that is there already."""
+    plan = submission.plan
+    warnings = list(submission.warnings)
+    snapshot = select_code(plan, already_read) if plan.job.snapshot else None
+    if snapshot:
+        warnings += snapshot_warnings(snapshot)
+    if found := existing_checkpoint(plan, submission.run):
+        whose = f", which {found.writer} wrote" if found.writer else ""
+        warnings.append(
+            f"resume.glob already matches {found.path}{whose}, so this new run will start from it. "
+            "To start afresh, move the checkpoints away, or put {run_dir} in the glob and in the output folder."
+        )
+    return replace(submission, warnings=tuple(warnings), snapshot=snapshot, existing_checkpoint=found)
 
 
 def _shared_checkpoints(plans: Sequence[Plan]) -> Iterator[str]:

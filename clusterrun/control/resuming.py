@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from clusterrun.backends.errors import SchedulerError
 from clusterrun.backends.submission import send
-from clusterrun.control.preparing import render, without_secrets
+from clusterrun.control.preparing import render, snapshot_warnings, without_secrets
 from clusterrun.control.starting import failure, require_means, store
 from clusterrun.errors import BadInput
 from clusterrun.records import events
 from clusterrun.records.batch import Batch
 from clusterrun.records.state import State
 from clusterrun.runs import registry
+from clusterrun.runs.code.selection import select_code
 from clusterrun.runs.journal.status import RunStatus
 from clusterrun.runs.journal.store import Journal
 from clusterrun.runs.layout import RunDir
 from clusterrun.runs.plans import read_plan, recovery_policy, write_plan
-from clusterrun.runs.provenance import changed_files, describe_changes, digest, read_provenance
+from clusterrun.runs.provenance import changed_files, describe_changes, digest, read_provenance, record_provenance
 from clusterrun.spec.plan import Plan, with_overrides
 
 
@@ -37,18 +40,37 @@ def resume(journal: Journal, overrides: Sequence[str]) -> tuple[str, ...]:
         batch = _batch_to_resume_with(status, plan, overrides)
         changed = _samples_per_step(plan, batch) != _samples_per_step(old_plan, status.batch)
         script = render(plan, status.id, run.path)
+        snapshot = select_code(plan) if plan.job.snapshot else None
+        provenance = read_provenance(run)
+        new_code = changed_files(run, provenance) if provenance else {}
 
         journal.append(events.Resumed(without_secrets(overrides), batch, plan.job.gpus, changed, bool(plan.job.notify)))
         try:
-            store(run, plan, script)
-            send(journal, os.environ)
+            with _provenance_kept_on_failure(run):
+                store(run, plan, script)
+                if snapshot or old_plan.job.snapshot:
+                    record_provenance(run, plan, snapshot)
+                    if new_code:
+                        attempt = len(status.attempts) + 1
+                        text = f"{describe_changes(new_code)} `resume` took it up, from attempt {attempt} on."
+                        journal.append(events.CodeChanged(attempt, new_code, text))
+                send(journal, os.environ)
         except (SchedulerError, OSError) as error:
             journal.append(events.ResumeRefused(failure(error)))
             write_plan(run, old_plan)
             run.script.write_text(old_script, encoding="utf-8")
             raise BadInput(failure(error)) from error
         registry.follow_move(status.id, run)
-    warnings = [*(plan.warnings if overrides else ()), *_changes_since_submission(run)]
+    warnings = list(plan.warnings if overrides else ())
+    if snapshot:
+        warnings += ["Took a new snapshot: the run goes on with the code as it is now.", *snapshot_warnings(snapshot)]
+    if new_code:
+        warnings.append(describe_changes(new_code))
+    if provenance and digest(Path(provenance.job_file)) not in ("", provenance.job_file_digest):
+        warnings.append(
+            f"{provenance.job_file} has changed, but a run keeps the job as it was submitted. "
+            "To change it, pass KEY.PATH=VALUE to `resume`."
+        )
     if changed:
         warnings.append("The effective batch differs from what the run has used so far.")
     return tuple(warnings)
@@ -75,15 +97,23 @@ def _keys_of(overrides: Sequence[str]) -> set[str]:
     return {override.split("=")[0].strip() for override in overrides}
 
 
-def _changes_since_submission(run: RunDir) -> Iterator[str]:
-    if provenance := read_provenance(run):
-        if changed := changed_files(provenance):
-            yield describe_changes(changed)
-        if digest(Path(provenance.job_file)) not in ("", provenance.job_file_digest):
-            yield (
-                f"{provenance.job_file} has changed, but a run keeps the job as it was submitted. "
-                "To change it, pass KEY.PATH=VALUE to `resume`."
-            )
+@contextlib.contextmanager
+def _provenance_kept_on_failure(run: RunDir) -> Iterator[None]:
+    """A resume that is refused leaves the run with its old snapshot, and without the new one."""
+    files = {path: path.read_bytes() if path.exists() else None for path in (run.provenance, run.uncommitted_diff)}
+    old = read_provenance(run)
+    try:
+        yield
+    except (SchedulerError, OSError):
+        new = read_provenance(run)
+        if new and new != old:
+            shutil.rmtree(run.code(new.code_folder).path, ignore_errors=True)
+            for path, text in files.items():
+                if text is None:
+                    path.unlink(missing_ok=True)
+                else:
+                    path.write_bytes(text)
+        raise
 
 
 def _batch_to_resume_with(status: RunStatus, plan: Plan, overrides: Sequence[str]) -> Batch:

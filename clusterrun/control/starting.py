@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import shlex
 import shutil
 from pathlib import Path
 
@@ -22,7 +21,6 @@ from clusterrun.runs.layout import RunDir
 from clusterrun.runs.plans import write_environment, write_plan
 from clusterrun.runs.provenance import record_provenance
 from clusterrun.spec.plan import Plan
-from clusterrun.spec.shell.placeholders import fill_text
 
 
 def start(submission: Submission) -> None:
@@ -36,8 +34,7 @@ def start(submission: Submission) -> None:
         journal = Journal(run)
         with journal.locked():
             store(run, plan, submission.script)
-            command = job.command if isinstance(job.command, str) else shlex.join(job.command)
-            record_provenance(run, plan.job_file, job.workdir, fill_text(command, job.vars))
+            record_provenance(run, plan, submission.snapshot)
             created = events.Created(
                 id=submission.id,
                 name=job.name,
@@ -50,6 +47,8 @@ def start(submission: Submission) -> None:
                 notifies=bool(job.notify),
             )
             journal.append(created)
+            if submission.existing_checkpoint:
+                journal.append(submission.existing_checkpoint)
             registry.register(submission.id, run)
             send(journal, os.environ)
     except (SchedulerError, OSError) as error:

@@ -50,6 +50,14 @@ class Created(Event, kind="created"):
 
 
 @dataclass(frozen=True)
+class CheckpointFound(Event, kind="checkpoint_found"):
+    """`resume.glob` matched this when the run was submitted."""
+
+    path: str
+    writer: str  # the id of the run that wrote it, or empty
+
+
+@dataclass(frozen=True)
 class CancelRequested(Event, kind="cancel_requested"):
     pass
 

@@ -61,6 +61,15 @@ class RunDir:
     def uncommitted_diff(self) -> Path:
         return self.path / "uncommitted.diff"
 
+    def code(self, number: int) -> CodeDir:
+        """`submit` makes the first, and a `resume` that takes a snapshot the next."""
+        return CodeDir(self.path / "code" / str(number))
+
+    @property
+    def code_written(self) -> Path:
+        """A mark for each file of code or configuration that the program itself has written."""
+        return self.path / "code" / "written"
+
     @property
     def supervisor_heartbeat(self) -> Path:
         return self.path / "pulse"
@@ -91,6 +100,28 @@ class RunDir:
 
     def attempt(self, number: int) -> AttemptDir:
         return AttemptDir(self.attempts / str(number))
+
+
+@dataclass(frozen=True)
+class CodeDir:
+    """The list of a job's code and configuration and, with `snapshot`, their copies."""
+
+    path: Path
+
+    @property
+    def index(self) -> Path:
+        return self.path / "index"
+
+    def copy_of(self, name: str) -> Path:
+        """`name` is a path from the workdir, or an absolute one."""
+        return self.path / ("elsewhere" if name.startswith("/") else "workdir") / name.lstrip("/")
+
+    @property
+    def bash_env(self) -> Path:
+        return self.path / "bash_env"
+
+    def bash_script(self, number: int) -> Path:
+        return self.path / "bash" / str(number)
 
 
 @dataclass(frozen=True)
@@ -127,6 +158,11 @@ class AttemptDir:
 
     def log(self, task: int) -> Path:
         return self.logs / f"rank-{task}.log"
+
+    @property
+    def changed_code(self) -> Path:
+        """A mark for each changed file that the program read and the snapshot does not cover."""
+        return self.path / "changed"
 
     @property
     def workers_log(self) -> Path:

@@ -4,23 +4,26 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import itertools
 import os
 import platform
-import re
-import subprocess
-from collections.abc import Iterable, Iterator, Mapping
+import shlex
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from clusterrun.rules.code_files import is_code
+from clusterrun.runs.code.search import git
+from clusterrun.runs.code.selection import MOST_SNAPSHOT_BYTES, Code, select_code
+from clusterrun.runs.code.store import is_written, store_code
 from clusterrun.runs.files import build, read_json, write_json
 from clusterrun.runs.layout import RunDir
+from clusterrun.spec.shell.placeholders import fill_text
 
-_CODE = (".py", ".sh")
-_SETTINGS = (".yaml", ".yml", ".toml")  # only if tracked or named: programs write such files too
+if TYPE_CHECKING:
+    from clusterrun.spec.plan import Plan
+
 _PACKAGES = ("clusterrun", "torch", "torchaudio", "submitit", "lightning", "speechbrain", "transformers")
-_MOST_FILES, _MOST_FOLDERS, _LARGEST_FILE_BYTES = 2000, 200, 1 << 20
-_GIT_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -34,25 +37,36 @@ class Provenance:
     git_dirty: bool = False
     versions: dict[str, str] = field(default_factory=dict)  # of the environment that submitted
     files: dict[str, str] = field(default_factory=dict)  # digests, by path from workdir
+    code_folder: int = 0  # the number of its folder in the run directory; 0 for none
+    snapshot: bool = False  # that folder holds a copy of the files
+    read_live: tuple[str, ...] = ()  # those of the files that something reads which can't be given the copy
 
 
-def record_provenance(run: RunDir, job_file: Path, workdir: Path, command: str) -> None:
-    commit = (_git(workdir, "rev-parse", "--verify", "-q", "HEAD") or "").strip() or None
-    names = (name for name in _sources(workdir, command) if workdir / name != job_file)
+def record_provenance(run: RunDir, plan: Plan, snapshot: Code | None = None) -> None:
+    """Also stores the snapshot, if there is one. The run takes it up with the one write of provenance.json."""
+    job = plan.job
+    code = snapshot or select_code(plan)
+    command = job.command if isinstance(job.command, str) else shlex.join(job.command)
+    commit = (git(job.workdir, "rev-parse", "--verify", "-q", "HEAD") or "").strip() or None
+    earlier = read_provenance(run)
     provenance = Provenance(
         host=platform.node(),
-        job_file=str(job_file),
-        workdir=str(workdir),
-        command=command,
-        job_file_digest=digest(job_file),
+        job_file=str(plan.job_file),
+        workdir=str(job.workdir),
+        command=fill_text(command, job.vars),
+        job_file_digest=earlier.job_file_digest if earlier else digest(plan.job_file),  # a run keeps its job
         git_commit=commit,
-        git_dirty=bool(commit and _git(workdir, "status", "--porcelain", "--untracked-files=no")),
+        git_dirty=bool(commit and git(job.workdir, "status", "--porcelain", "--untracked-files=no")),
         versions=_versions(),
-        files={name: found for name in itertools.islice(names, _MOST_FILES) if (found := digest(workdir / name))},
+        files={name: _digest_of(text) for name, text in code.files.items()},
+        code_folder=store_code(run, code, copied=snapshot is not None),
+        snapshot=snapshot is not None,
+        read_live=snapshot.read_live if snapshot else (),
     )
-    write_json(run.provenance, asdict(provenance))
+    write_json(run.provenance, asdict(provenance), durable=True)
+    run.uncommitted_diff.unlink(missing_ok=True)
     # Code only: a job file in the diff would give its notifiers away.
-    if provenance.git_dirty and (diff := _git(workdir, "diff", "--no-ext-diff", "HEAD", "--", ":/*.py", ":/*.sh")):
+    if provenance.git_dirty and (diff := git(job.workdir, "diff", "--no-ext-diff", "HEAD", "--", ":/*.py", ":/*.sh")):
         run.uncommitted_diff.write_bytes(os.fsencode(diff))
 
 
@@ -63,52 +77,36 @@ def read_provenance(run: RunDir) -> Provenance | None:
         return None
 
 
-def changed_files(provenance: Provenance) -> dict[str, str]:
-    """The files that differ now, with their new digests. New files don't count: they may be the program's output."""
-    now = {name: digest(Path(provenance.workdir, name)) for name in provenance.files}
-    return {name: found for name, found in now.items() if found != provenance.files[name]}
+def changed_files(run: RunDir, provenance: Provenance) -> dict[str, str]:
+    """The files that differ now, with their new digests.
+
+    New files don't count, nor does configuration that the run's program has written: those are its output.
+    """
+    workdir = Path(provenance.workdir)
+    now = {name: digest(workdir / name) for name in provenance.files}
+    changed = {name: found for name, found in now.items() if found != provenance.files[name]}
+    return {name: found for name, found in changed.items() if is_code(name) or not is_written(run, workdir, name)}
 
 
 def describe_changes(changed: Mapping[str, str]) -> str:
-    names = sorted(changed)
-    listed = ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
-    return f"The code has changed since the run was submitted: {listed}."
+    return f"The code has changed since the run was submitted: {listed(changed)}."
+
+
+def listed(files: Iterable[str]) -> str:
+    names = sorted(files)
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
 
 
 def digest(path: Path) -> str:
     """Empty for what is missing, unreadable or too large to be source."""
     with contextlib.suppress(OSError):
-        if path.is_file() and path.stat().st_size <= _LARGEST_FILE_BYTES:
-            return hashlib.sha256(path.read_bytes()).hexdigest()[:16]
+        if path.is_file() and path.stat().st_size <= MOST_SNAPSHOT_BYTES:
+            return _digest_of(path.read_bytes())
     return ""
 
 
-def _sources(workdir: Path, command: str) -> Iterable[str]:
-    """Those that the command names come first, so that no cap leaves them out."""
-    named = [os.path.normpath(word) for word in re.findall(r"[\w./+-]+", command) if word.endswith(_CODE + _SETTINGS)]
-    tracked = (_git(workdir, "ls-files", "-z") or "").split("\0")
-    return dict.fromkeys([*named, *(name for name in tracked if name.endswith(_CODE + _SETTINGS)), *_walk(workdir)])
-
-
-def _walk(workdir: Path) -> Iterator[str]:
-    """Only the top folder and its Python packages: a workdir may hold a corpus, or copies of code among results."""
-    folders = [workdir]
-    for folder in itertools.islice(folders, _MOST_FOLDERS):
-        with contextlib.suppress(OSError), os.scandir(folder) as entries:
-            for entry in itertools.islice(entries, _MOST_FILES):
-                if entry.name.endswith(_CODE):
-                    yield os.path.relpath(entry.path, workdir)
-                elif entry.is_dir(follow_symlinks=False) and os.access(Path(entry.path, "__init__.py"), os.R_OK):
-                    folders.append(Path(entry.path))
-
-
-def _git(workdir: Path, *arguments: str) -> str | None:
-    argv = ["git", "--no-optional-locks", *arguments]
-    try:
-        done = subprocess.run(argv, cwd=workdir, capture_output=True, timeout=_GIT_SECONDS, stdin=subprocess.DEVNULL)
-    except (OSError, subprocess.TimeoutExpired):
-        return None
-    return None if done.returncode else os.fsdecode(done.stdout)
+def _digest_of(text: bytes) -> str:
+    return hashlib.sha256(text).hexdigest()[:16]
 
 
 def _versions() -> dict[str, str]:

@@ -214,6 +214,9 @@ class Job(Section):
     workdir: Annotated[Path, BeforeValidator(to_line), WithJsonSchema(SCALAR)] = Field(
         default=Path(), description="Where the command runs. Default: the job file's folder."
     )
+    snapshot: Flag = Field(
+        default=False, description="Every attempt runs the code and configuration as they were at submit."
+    )
     setup: BashLines = Field(
         default=(), description="Bash lines, run once in each allocation. The command sees what they set."
     )

@@ -27,11 +27,11 @@ from clusterrun.runs.abandoned import abandoned_outcome, order_to_end
 from clusterrun.runs.journal.status import RunStatus
 from clusterrun.runs.live.orders import Orders, read_launch, write_launch, write_orders
 from clusterrun.runs.plans import recovery_policy
+from clusterrun.runs.resume_glob import FoundCheckpoint
 from clusterrun.spec.plan import Plan
 from clusterrun.watchdog.allocation_watch import AllocationWatch
 from clusterrun.watchdog.attempt import launching
 from clusterrun.watchdog.attempt.ports import reserved_port
-from clusterrun.watchdog.attempt.resume_glob import FoundCheckpoint
 from clusterrun.watchdog.attempt.watching import LiveAttempt
 from clusterrun.watchdog.handover import Handover
 from clusterrun.watchdog.owned_journal import OwnedJournal, RunLost

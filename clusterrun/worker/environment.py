@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from clusterrun.probe.slot import CHANNEL_VARIABLE, JOB_VARIABLE
+from clusterrun.runs.code import bash_scripts
+from clusterrun.runs.layout import CodeDir
 from clusterrun.runs.live.orders import Launch
 from clusterrun.spec.shell.placeholders import command_argv, fill_text
 
@@ -17,7 +19,13 @@ _STALE = (
     *("PET_NNODES", "PET_NODE_RANK", "PET_MASTER_ADDR", "PET_MASTER_PORT"),
     "TORCHELASTIC_USE_AGENT_STORE",  # with it, rank 0 would wait for a store instead of hosting one
 )
-_STALE_PREFIXES = ("SUBMITIT_", "CLUSTERRUN_BATCH_", "CLUSTERRUN_ACCUMULATION", "CLUSTERRUN_CHECKPOINT_")
+_STALE_PREFIXES = (
+    "SUBMITIT_",
+    "CLUSTERRUN_BATCH_",
+    "CLUSTERRUN_ACCUMULATION",
+    "CLUSTERRUN_CHECKPOINT_",
+    "CLUSTERRUN_CODE_",
+)
 
 
 def program_argv(launch: Launch, task: int) -> list[str]:
@@ -33,6 +41,8 @@ def program_environment(
         env.setdefault("OMP_NUM_THREADS", "1")  # as torchrun does: here nothing else divides the cores
     env |= {name: fill_text(value, _placeholders(launch, task)) for name, value in launch.user_env.items()}
     env |= launch.env | _rank_variables(launch, task)
+    if launch.snapshot:
+        env |= bash_scripts.variables(CodeDir(Path(launch.snapshot)), env)
     env[CHANNEL_VARIABLE] = str(channel)
     env[JOB_VARIABLE] = inherited.get("SLURM_JOB_ID", "none")
     env["PWD"] = launch.workdir

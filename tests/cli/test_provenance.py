@@ -5,6 +5,7 @@ import pytest
 import clusterrun
 from clusterrun.runs.layout import RunDir
 from clusterrun.runs.provenance import changed_files, read_provenance, record_provenance
+from clusterrun.spec.plan import load_plan
 from tests.cli.stage import hanging_job, stepper
 
 
@@ -40,13 +41,14 @@ def test_only_files_that_were_there_count(tmp_path):
     for name in ("train.py", "net/__init__.py", "net/layers.py", "conf/big.yaml", "results/train.py", "notes.txt"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text("old")
-    record_provenance(RunDir(tmp_path), tmp_path / "job.yaml", tmp_path, "python ./train.py conf/big.yaml")
+    (tmp_path / "job.yaml").write_text("command: python ./train.py conf/big.yaml")
+    record_provenance(RunDir(tmp_path), load_plan(tmp_path / "job.yaml", [], local=True))
     provenance = read_provenance(RunDir(tmp_path))
-    assert changed_files(provenance) == {}
+    assert changed_files(RunDir(tmp_path), provenance) == {}
     for name in ("net/layers.py", "conf/big.yaml", "results/train.py", "notes.txt", "new.py"):
         (tmp_path / name).write_text("new")
     (tmp_path / "train.py").unlink()
-    assert sorted(changed_files(provenance)) == ["conf/big.yaml", "net/layers.py", "train.py"]
+    assert sorted(changed_files(RunDir(tmp_path), provenance)) == ["conf/big.yaml", "net/layers.py", "train.py"]
 
 
 def test_python_callers_are_warned_of_a_changing_effective_batch(user):

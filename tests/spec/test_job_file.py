@@ -33,6 +33,7 @@ notify: [{url: "ntfy://token@host/topic", on: failure}, {command: [mail, me]}]
 """
 
 READINGS = {  # what is typed, the value's place in the job, the value
+    "a snapshot is a flag": ("snapshot: yes", "snapshot", True),
     "a time is not base 60": ("resources: {time: 72:15:00}", "resources.time", "3-00:15:00"),
     "days, hours and minutes": ("resources: {time: 3-00:15}", "resources.time", "3-00:15:00"),
     "days and hours": ("resources: {time: 1-12}", "resources.time", "1-12:00:00"),

@@ -6,14 +6,14 @@ import time
 from pathlib import Path
 
 import clusterrun
-from clusterrun.watchdog.attempt.resume_glob import usable_checkpoints
+from clusterrun.runs.resume_glob import usable_checkpoints
 from clusterrun.watchdog.attempt.workers import Clock
 
 WALL_CLOCK = {"time", "time_ns", "now", "utcnow"}
 RECORDED = {"st_mtime", "st_mtime_ns", "st_ctime", "getmtime", "started_at", "created_at"}
 EXCUSED = {
     "watchdog/attempt/reporter.py": "for the views",
-    "watchdog/attempt/resume_glob.py": "only to tell that a file was written again",
+    "probe/code/index.py": "only to report code that is newer than the snapshot",
 }
 
 

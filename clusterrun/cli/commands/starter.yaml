@@ -1,5 +1,6 @@
 # Start it with `clusterrun submit job.yaml`; add --local to try it on this machine. Only `command` is required.
 command: python train.py --batch-size {batch_size} --accumulation {accumulation}
+snapshot: true        # every attempt runs the code as it is at submit, so you can go on editing
 batch:
   size: 32            # when memory runs out, this halves and {accumulation} doubles
 resources:

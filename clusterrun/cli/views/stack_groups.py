@@ -10,7 +10,7 @@ from clusterrun.records.heartbeat import Heartbeat
 from clusterrun.rules.ranks import place
 
 _PLUMBING = re.compile(
-    r"/torch/|/clusterrun/training/|/probe/hooks\.py|<frozen |/lib/python[\d.]+/(?!site-packages|dist-packages)"
+    r"/torch/|/clusterrun/training/|/probe/(hooks\.py|code/)|<frozen |/lib/python[\d.]+/(?!site-packages|dist-packages)"
 )
 
 

@@ -54,6 +54,7 @@ def flags(run: RunStatus) -> list[str]:
         "effective batch changed": run.effective_batch_changed,
         blind: probe_is_blind(run),
         "code changed": bool(run.code_change),
+        "began from a checkpoint not its own": bool(run.foreign_checkpoint),
     }
     return [text for text, holds in found.items() if holds]
 

@@ -23,6 +23,24 @@ def _wait_for_torch() -> None:
     after_import("torch", begin)
     after_import("clusterrun", begin)
 
+    if checkpoint := os.environ.get("CLUSTERRUN_CHECKPOINT_GIVEN"):
+        parser = "hydra.core.override_parser.overrides_parser"
+        after_import(
+            parser, lambda: importlib.import_module("_clusterrun_probe.hydra_paths").quote_in_parser(parser, checkpoint)
+        )
+
+
+def _serve_the_code() -> None:
+    if "CLUSTERRUN_CODE_INDEX" not in os.environ:
+        return
+    try:
+        importlib.import_module("_clusterrun_probe.code.files").install()
+    except Exception as error:
+        if "CLUSTERRUN_BASH_ENV" in os.environ:  # the run has a snapshot
+            sys.stderr.write(
+                f"clusterrun: the snapshot can't be read ({error!r}), so this process runs today's code.\n"
+            )
+
 
 def _say_failed(error: Exception) -> None:
     sys.stderr.write("clusterrun: the probe failed (" + repr(error) + "), so hangs in this process go unnoticed.\n")
@@ -44,4 +62,5 @@ try:
     _wait_for_torch()
 except Exception as error:
     _say_failed(error)
+_serve_the_code()
 _run_the_hidden_sitecustomize()

@@ -76,6 +76,11 @@ class RunStatus:
         return self.attempts[-1] if self.attempts and self.attempts[-1].ended_at is None else None
 
     @property
+    def foreign_checkpoint(self) -> str:
+        """The checkpoint that the run began from, and so did not write. Empty if there is none."""
+        return self.attempts[0].checkpoint if self.attempts else ""
+
+    @property
     def live_progress(self) -> Progress | None:
         return self.progress if self.open_attempt and self.state is State.RUNNING else None
 
@@ -128,6 +133,7 @@ class RunStatus:
             "seconds_to_finish": self.seconds_to_finish,
             "unseen": self.unseen,
             "code_changed": bool(self.code_change),
+            "foreign_checkpoint": self.foreign_checkpoint,
             "gpu_hours": self.gpu_hours,
             "gpu_hours_lost": self.gpu_hours_lost,
             "progress": asdict(self.live_progress) if self.live_progress else None,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from clusterrun.records.events import CheckpointFound
 from clusterrun.records.state import State
 from clusterrun.runs.journal.status import RunStatus
 
@@ -41,4 +42,9 @@ def cautions(run: RunStatus) -> list[str]:
         found.append("The probe can't see the program, so it won't be stopped for lack of steps.")
     if run.code_change:
         found.append(run.code_change)
+    if run.foreign_checkpoint:
+        writers = {event.path: event.writer for event in run.history if isinstance(event, CheckpointFound)}
+        writer = writers.get(run.foreign_checkpoint)
+        whose = f"which {writer} wrote" if writer else "which it did not write"
+        found.append(f"The run was told to start from {run.foreign_checkpoint}, {whose}.")
     return found

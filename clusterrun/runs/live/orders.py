@@ -30,6 +30,7 @@ class Launch:
     # Only under --local. On a cluster, SLURM ends the workers with the job.
     supervisor_pid: int | None
     job_pid: int | None = None  # the restarter, which outlives a supervisor
+    snapshot: str = ""  # the folder of the snapshot that the program runs from
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import glob
 import math
 import os
 import secrets
@@ -10,14 +9,16 @@ import shutil
 from pathlib import Path
 
 from clusterrun.backends.slurm.sbatch_input import TO_REACH_SLURM
+from clusterrun.errors import BadInput
+from clusterrun.probe.code.index import CHANGED_VARIABLE, INDEX_VARIABLE, WRITTEN_VARIABLE
 from clusterrun.records.batch import Batch
 from clusterrun.runs.layout import RunDir
 from clusterrun.runs.live.orders import Launch
 from clusterrun.runs.plans import read_environment
+from clusterrun.runs.provenance import read_provenance
+from clusterrun.runs.resume_glob import FoundCheckpoint, pattern_of, usable_checkpoints
 from clusterrun.spec.job import Job
 from clusterrun.spec.plan import Plan
-from clusterrun.spec.shell.placeholders import fill_text
-from clusterrun.watchdog.attempt.resume_glob import FoundCheckpoint, usable_checkpoints
 
 _HEARTBEAT_SECONDS = 1.0
 _SLURM_COMMANDS = ("srun", "sbatch", "squeue", "scontrol", "scancel", "sinfo")
@@ -46,8 +47,7 @@ def restore_commands(run: RunDir) -> None:
 def checkpoints_of(job: Job, run: RunDir, damaged: list[str]) -> list[FoundCheckpoint]:
     if not job.resume:
         return []
-    values = {name: glob.escape(value) for name, value in (job.vars | {"run_dir": str(run.path)}).items()}
-    return usable_checkpoints(os.path.expanduser(fill_text(job.resume.glob, values)), workdir(job), damaged)  # noqa: PTH111
+    return usable_checkpoints(pattern_of(job, run), workdir(job), damaged)
 
 
 def launch_for(
@@ -81,7 +81,18 @@ def launch_for(
         "CLUSTERRUN_GROUP_TIMEOUT_SECONDS": math.ceil(longest_wait + job.checkpoint.timeout + 600),
         "CLUSTERRUN_GPUS_PER_NODE": job.resources.gpus_per_node,
         "CLUSTERRUN_WORLD_SIZE": job.world_size,
+        "CLUSTERRUN_CHECKPOINT_GIVEN": checkpoint and checkpoint.path,
     }
+    snapshot = ""
+    provenance = read_provenance(run)
+    if provenance and provenance.code_folder:
+        code = run.code(provenance.code_folder)
+        env[INDEX_VARIABLE] = code.index
+        env[WRITTEN_VARIABLE] = run.code_written
+        env[CHANGED_VARIABLE] = run.attempt(attempt).changed_code
+        snapshot = str(code.path) if provenance.snapshot else ""
+    if job.snapshot and not (snapshot and code.index.exists()):
+        raise BadInput(f"The run's snapshot is missing from {run.path}. `clusterrun resume` takes a new one.")
     placeholders = {
         "run_dir": run.path,
         "attempt": attempt,
@@ -104,6 +115,7 @@ def launch_for(
         heartbeat_seconds=max(0.2, min(_HEARTBEAT_SECONDS, min(deadlines) / 4)),
         supervisor_pid=os.getpid() if plan.local else None,
         job_pid=os.getppid() if plan.local else None,
+        snapshot=snapshot,
     )
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from clusterrun.backends.base import Tasks
 from clusterrun.probe.activity import Activity
@@ -32,6 +33,7 @@ from clusterrun.runs.plans import timeouts_of
 from clusterrun.spec.plan import Plan
 from clusterrun.watchdog.allocation_watch import AllocationWatch
 from clusterrun.watchdog.attempt.ending import Ending
+from clusterrun.watchdog.attempt.given_checkpoint import unless_the_checkpoint_was_damaged
 from clusterrun.watchdog.attempt.reporter import Reporter
 from clusterrun.watchdog.attempt.workers import Workers
 from clusterrun.watchdog.owned_journal import OwnedJournal
@@ -48,6 +50,9 @@ class LiveAttempt:
         self._journal = journal
         self._allocation_watch = watch
         self._tasks = tasks
+        self._blame_checkpoint = partial(
+            unless_the_checkpoint_was_damaged, job=plan.job, run=journal.run, launch=launch
+        )
         self._folder = journal.run.attempt(launch.attempt)
         self._only_reports = plan.job.recovery.via == "none"
         self._signatures = Signatures((row.cause, row.pattern) for row in plan.site.signatures)
@@ -77,6 +82,7 @@ class LiveAttempt:
                 if (diagnosis := self._investigate_crash()) is None:
                     continue
                 diagnosis = unless_the_disk_was_full(diagnosis, self._journal.disk_reserve.full)
+                diagnosis = self._blame_checkpoint(diagnosis, self.workers.ranks)
                 if not self._only_reports or self._tasks.poll() is not None:
                     return self._last_report(self._stop_after_fault(diagnosis))
                 self._leave_alone(diagnosis)
