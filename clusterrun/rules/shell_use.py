@@ -12,6 +12,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
+from clusterrun.rules.code_files import is_config_folder
+
 _COMMENT = re.compile(r"(?m)(^|\s)#.*")
 _BETWEEN_COMMANDS = re.compile(r"[;|\n`()]|(?<![<>])&")
 _WORD = re.compile(r"(?:\$\{[^}]*\}|[\w./+~$*{}-])+")
@@ -73,6 +75,16 @@ def may_name(word: str, path: str) -> bool:
     return fnmatchcase(f"/{path}", f"*/{pattern}") or (word == known_end and path.startswith(f"{pattern}/"))
 
 
+def may_write(word: str, path: str) -> bool:
+    """Like `may_name`, but a folder that is written to, and whose name is unknown, is taken to hold results."""
+    folder = word.rpartition("/")[0]
+    if "run_dir" in folder.lower():
+        return False
+    if re.search(r"[${]", folder) and is_config_folder(path.rpartition("/")[0]) and not is_config_folder(folder):
+        return False
+    return may_name(word, path)
+
+
 def _commands(code: str) -> Iterator[str]:
     """The simple commands, with the variables filled in that earlier ones set."""
     variables = {"PWD": "."}
@@ -94,7 +106,8 @@ def _read_command(use: ShellUse, program: str, arguments: list[str]) -> None:
     elif program in ("cp", "mv", "ln") and len(operands) > 1:
         *sources, target = operands
         use.read_live += sources
-        use.written += [f"{target.rstrip('/')}/{source.rpartition('/')[2]}" for source in sources]
+        if not re.search(r"[${]", target):  # or each source would seem to be written over itself
+            use.written += [f"{target.rstrip('/')}/{source.rpartition('/')[2]}" for source in sources]
         if "." in target.rpartition("/")[2]:  # a file, not a folder to copy into
             use.written.append(target)
     elif program not in _ONLY_MENTION:

@@ -40,6 +40,7 @@ class Provenance:
     code_folder: int = 0  # the number of its folder in the run directory; 0 for none
     snapshot: bool = False  # that folder holds a copy of the files
     read_live: tuple[str, ...] = ()  # those of the files that something reads which can't be given the copy
+    bash_targets: tuple[str, ...] = ()  # the words by which the job's bash lines name what they write
 
 
 def record_provenance(run: RunDir, plan: Plan, snapshot: Code | None = None) -> None:
@@ -62,6 +63,7 @@ def record_provenance(run: RunDir, plan: Plan, snapshot: Code | None = None) -> 
         code_folder=store_code(run, code, copied=snapshot is not None),
         snapshot=snapshot is not None,
         read_live=snapshot.read_live if snapshot else (),
+        bash_targets=snapshot.bash_targets if snapshot else (),
     )
     write_json(run.provenance, asdict(provenance), durable=True)
     run.uncommitted_diff.unlink(missing_ok=True)

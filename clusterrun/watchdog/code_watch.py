@@ -9,6 +9,7 @@ from pathlib import Path
 from clusterrun.errors import BadInput
 from clusterrun.records import events
 from clusterrun.records.events import Event
+from clusterrun.rules.shell_use import may_write
 from clusterrun.runs.code.store import unserved_files
 from clusterrun.runs.provenance import Provenance, changed_files, describe_changes, digest, listed, read_provenance
 from clusterrun.watchdog.owned_journal import OwnedJournal, RunLost
@@ -63,7 +64,8 @@ class CodeWatch:
             is_last_look = ended.is_set()
             for path in map(Path, filter(None, unserved_files(self._journal.run, attempt))):
                 name = str(path.relative_to(workdir) if path.is_relative_to(workdir) else path)
-                unserved.setdefault(name, digest(path))
+                if name not in unserved and not any(may_write(word, name) for word in provenance.bash_targets):
+                    unserved[name] = digest(path)
             if unserved != told:
                 told = dict(unserved)
                 self._record(attempt, told, f"The snapshot does not cover that, so attempt {attempt} has the new code.")

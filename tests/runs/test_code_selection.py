@@ -65,6 +65,7 @@ USES = {  # the job, what is read as it is now, what is left out
     "a PYTHONPATH that is kept": ({"command": "PYTHONPATH=src:$PYTHONPATH python t.py"}, [], []),
     "an edit in place": ({"command": "sed -i s/1/2/ c/a.yaml"}, [], ["c/a.yaml"]),
     "a redirection to an unknown folder": ({"command": 'envsubst > "$1/a.yaml"'}, [], ["c/a.yaml"]),
+    "a record in the run directory": ({"command": "env > {run_dir}/a.yaml"}, [], []),
     "a copy for the record": ({"command": "cp c/a.yaml $1/; python t.py c/a.yaml"}, ["c/a.yaml"], []),
 }
 

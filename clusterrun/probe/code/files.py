@@ -33,6 +33,7 @@ def install() -> None:
     if index.is_snapshot:
         from .modules import serve_modules
 
+        _replace(io.open_code, files.open_code)
         _replace(os.stat, files.stat)
         _replace(os.listdir, files.listdir)
         _replace(os.scandir, files.scandir)
@@ -45,7 +46,7 @@ class _Replacement:
     def __init__(self, original: Any, around: Callable[..., Any]) -> None:
         self.__wrapped__ = original
         self.__name__ = self.__qualname__ = original.__name__
-        self.__module__ = "io" if original.__name__ == "open" and original is not os.open else "os"
+        self.__module__ = original.__module__.lstrip("_")  # where pickle finds it again
         self.__doc__ = original.__doc__
         self._around = around
 
@@ -88,6 +89,10 @@ class _Files:
             # By way of an opener, so that the file object keeps the name that the program gave.
             kwargs["opener"] = lambda _, flags: os.open(copy, flags)
         return original(file, mode, *args, **kwargs)
+
+    def open_code(self, original: Any, /, path: Any) -> Any:
+        """runpy reads a script with this, as in a child of multiprocessing."""
+        return original(self._index.copy_of(_text(path)) or path)
 
     def open_descriptor(self, original: Any, /, path: Any, flags: int, *args: Any, **kwargs: Any) -> Any:
         copy = self._to_open(_text(path, kwargs.get("dir_fd")), writes=bool(flags & _WRITES))

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 from clusterrun.errors import BadInput
 from clusterrun.probe.code.index import SETTINGS
 from clusterrun.rules import code_files
-from clusterrun.rules.shell_use import ShellUse, may_name, read_lines
+from clusterrun.rules.shell_use import ShellUse, may_name, may_write, read_lines
 from clusterrun.runs.code.search import search, tracked_files
 from clusterrun.spec.shell.placeholders import code_of, fill_text
 
@@ -43,6 +43,7 @@ class Code:
     bash_scripts: tuple[str, ...]
     read_live: tuple[str, ...]  # by something that a snapshot can't be served to
     left_out: tuple[str, ...]  # configuration that the job's bash lines write
+    bash_targets: tuple[str, ...]  # the words by which those lines name what they write
 
 
 def select_code(plan: Plan, already_read: Contents | None = None) -> Code:
@@ -56,7 +57,7 @@ def select_code(plan: Plan, already_read: Contents | None = None) -> Code:
     total = 0
     left_out = []
     for name, size in _candidates(plan, lines):
-        if not code_files.is_code(name) and any(may_name(word, name) for word in lines.written):
+        if not code_files.is_code(name) and any(may_write(word, name) for word in lines.written):
             left_out.append(name)
         elif job.snapshot or size <= LARGEST_COMPARED_BYTES:
             sizes[name] = size
@@ -76,7 +77,7 @@ def select_code(plan: Plan, already_read: Contents | None = None) -> Code:
             files[name] = contents[path]
     scripts = [name for name, text in files.items() if name.endswith(code_files.SHELL) or _BASH_SHEBANG.match(text)]
     read_live = [name for name, text in files.items() if lines.read_as_it_is_now(name, text)]
-    return Code(job.workdir, files, tuple(scripts), tuple(read_live), tuple(left_out))
+    return Code(job.workdir, files, tuple(scripts), tuple(read_live), tuple(left_out), tuple(sorted(lines.written)))
 
 
 def folder_after_setup(plan: Plan) -> Path:
