@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from clusterrun.probe.activity import Activity
-from clusterrun.probe.slot import NONE
+from clusterrun.probe.measurements import NONE
 from clusterrun.records.heartbeat import Heartbeat
 from clusterrun.runs.files import read_json, write_json
 
 _BLANK = asdict(Heartbeat(rank=NONE, task=NONE))
+_LISTS = [name for name, blank in _BLANK.items() if isinstance(blank, tuple)]
 
 
 def write_heartbeats(path: Path, heartbeats: Iterable[Heartbeat], **extra: Any) -> None:
@@ -35,7 +36,12 @@ def parse_heartbeats(document: dict[str, Any]) -> list[Heartbeat]:
 def _parse(fields: dict[str, Any]) -> Heartbeat:
     # By position, as matching this many keywords takes most of a pass. What a later release adds falls off the end.
     heartbeat = Heartbeat(*[*(_BLANK | fields).values()][: len(_BLANK)])
-    heartbeat.rank, heartbeat.task = fields["rank"], fields["task"]  # these have no default
+    # These two have no default, so a heartbeat without them is no heartbeat.
+    heartbeat.rank = fields["rank"]
+    heartbeat.task = fields["task"]
     heartbeat.activity = Activity(heartbeat.activity)
-    heartbeat.notes, heartbeat.metrics = tuple(heartbeat.notes), dict(heartbeat.metrics)
+    for name in _LISTS:
+        if name in fields:
+            setattr(heartbeat, name, tuple(fields[name]))
+    heartbeat.metrics = dict(heartbeat.metrics)
     return heartbeat
