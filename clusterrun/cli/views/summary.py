@@ -80,6 +80,7 @@ def flags(run: RunStatus) -> list[str]:
         "no checkpoint in sight": bool(run.live_progress and run.live_progress.no_checkpoint_in_sight),
         blind: probe_is_blind(run),
         "code changed": bool(run.code_change),
+        "began from a checkpoint not its own": bool(run.foreign_checkpoint),
     }
     return [text for text, holds in found.items() if holds]
 
