@@ -15,11 +15,12 @@ from statistics import median
 import torch
 from torch import nn
 from torch.optim.optimizer import _global_optimizer_post_hooks as optimizer_hooks
+from torch.optim.optimizer import _global_optimizer_pre_hooks as hooks_before_step
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 SECONDS_A_REPEAT = 1.5
-HOOKED = torch.autograd.backward, _BaseDataLoaderIter.__next__, dict(optimizer_hooks)
-BARE = HOOKED[0].__wrapped__, HOOKED[1].__wrapped__, {}
+HOOKED = torch.autograd.backward, _BaseDataLoaderIter.__next__, dict(optimizer_hooks), dict(hooks_before_step)
+BARE = HOOKED[0].__wrapped__, HOOKED[1].__wrapped__, {}, {}
 
 
 def stepper(layers: int) -> Callable[[], None]:
@@ -36,9 +37,11 @@ def stepper(layers: int) -> Callable[[], None]:
 
 
 def timed(step: Callable[[], None], hooked: bool) -> float:
-    torch.autograd.backward, _BaseDataLoaderIter.__next__, hooks = HOOKED if hooked else BARE
+    torch.autograd.backward, _BaseDataLoaderIter.__next__, hooks, before_step = HOOKED if hooked else BARE
     optimizer_hooks.clear()
     optimizer_hooks.update(hooks)
+    hooks_before_step.clear()
+    hooks_before_step.update(before_step)
     step()  # replacing a method empties Python's caches
     began = time.thread_time()
     step()

@@ -37,6 +37,9 @@ def notices(run: RunStatus, *, recovers: bool) -> list[Notice]:
             case events.Diagnosed() if event.diagnosis.hung and not recovers:
                 text = _text(run, describe(event), "It is left running, as recovery.via is none.")
                 found.append(Notice(event.time, ("failure",), State.RUNNING, f"{run.id} is hung", text))
+            case events.Diverged():
+                text = _text(run, "It is not stopped for that, as recovery.on_nan is report or recovery.via is none.")
+                found.append(Notice(event.time, ("failure",), State.RUNNING, f"{run.id} has diverged", text))
     if run.ended_at is not None:
         found.append(_ending(run, run.ended_at))
     return found

@@ -44,17 +44,22 @@ class _Files:
         self._module_type = torch.nn.Module
         self._holds = bool(os.environ.get(HOLD_VARIABLE))
         self._other_files = 0
+        self.guard = state.weight_guard
 
     @contextlib.contextmanager
     def saving(self, target: Any, contents: Any = None) -> Iterator[None]:
         """Around the writing of a file. Without `contents` it is taken to hold weights."""
         slot = self._state.slot
         self.wait_until_saves_are_allowed()
-        slot.saving += 1  # a planned stop waits for it
-        try:
-            yield
-        finally:
-            slot.saving -= 1
+        holds_weights = True
+        with contextlib.suppress(Exception):
+            holds_weights = contents is None or self._holds_weights(contents)
+        with self.guard.saving(target, contents, holds_weights=holds_weights):
+            slot.saving += 1  # a planned stop waits for it
+            try:
+                yield
+            finally:
+                slot.saving -= 1
         slot.saves += 1
         with contextlib.suppress(Exception):
             self._note_save(target, contents)
@@ -80,6 +85,8 @@ class _Files:
             path = _path_of(source)
             kind = WEIGHTS if contents is None or self._holds_weights(contents) else OTHER
             self._other_files += kind == OTHER
+            if path and kind == WEIGHTS:
+                self.guard.checkpoints.add_loaded(path)
             if path and (kind == WEIGHTS or self._other_files <= _MOST_OTHER_FILES):
                 self._add_line("files_read", f"{_fingerprint(path)} {kind} {path}")
 
@@ -212,6 +219,7 @@ def _wrap_distributed_checkpoint(files: _Files) -> None:
     @functools.wraps(prepare)
     def prepare_when_allowed(self: Any, *args: Any, **kwargs: Any) -> Any:
         files.wait_until_saves_are_allowed()
+        files.guard.before_save()
         return prepare(self, *args, **kwargs)
 
     @functools.wraps(finish)

@@ -11,7 +11,7 @@ import sys
 import threading
 from typing import Any, Callable
 
-from . import checkpoint_files, oom
+from . import checkpoint_files, divergence, oom
 from .batches import BatchMeter
 from .first_step import FirstStep
 from .imports import after_import
@@ -41,6 +41,7 @@ def _install(state: ProbeState, torch: Any) -> None:
         _describe_first_step(FirstStep(state, torch), compiling),
         _count_optimizer_steps(state, meter, compiling),
         _count_batches(state, meter, torch, compiling),
+        *divergence.install(state, torch, _observe, compiling),
         *checkpoint_files.install(state, torch),
         _only_makes_state,
         _observe,
@@ -113,6 +114,8 @@ def _count_backwards(state: ProbeState, torch: Any, compiling: Callable[[], bool
             raise
         finally:
             state.in_backward = False
+        if not state.slot.optimizer_steps:
+            _observe(state.weight_guard.after_backward)
         state.slot.backwards += 1
         return result
 

@@ -110,6 +110,7 @@ STORED = (
     Measurement("files_made", Combine.LINES, text_bytes=4096),  # before training began: fingerprints
     Measurement("first_steps", Combine.LINES, text_bytes=256),  # JSON, one line for each process that trains
     Measurement("seen_batches", Combine.TRAINER, text_bytes=512),  # JSON
+    Measurement("divergence", Combine.TRAINER, text_bytes=2048),  # JSON, while the weights are not finite
 )
 
 

@@ -6,7 +6,7 @@ import contextlib
 import json
 import math
 import os
-from typing import Callable, Iterator, Mapping
+from typing import Any, Callable, Iterator, Mapping
 
 from . import rescue_thread
 from .agent import shared_agent
@@ -107,6 +107,29 @@ def saving(step: int) -> Iterator[None]:
         slot.saved_position = step
     finally:
         slot.saving -= 1
+
+
+def before_save() -> None:
+    """Call this ahead of a save in several files. Under `on_nan: stop` it exits if the weights have diverged."""
+    if _weight_guard():
+        _weight_guard().before_save()
+
+
+def saves_diverged_weights() -> None:
+    """Say that the coming save would hold non-finite weights. Under `on_nan: stop` this exits."""
+    if _weight_guard():
+        _weight_guard().refuse_save()
+
+
+def offer_samples(samples_of: Callable[[int], list[int]]) -> None:
+    """Offer a function that gives this rank's samples in a recent step, for the report of a divergence."""
+    if _weight_guard():
+        _weight_guard().samples_of = samples_of
+
+
+def _weight_guard() -> Any:
+    """None outside a run, and in the probe of an older release."""
+    return getattr(_agent, "weight_guard", None)
 
 
 def offer_rescue(save: Callable[[], None] | None) -> None:

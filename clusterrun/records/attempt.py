@@ -53,6 +53,7 @@ class Attempt:
     outcome: Outcome = field(default_factory=Outcome)
     decision: Decision | None = None
     rescue: str = ""
+    divergence: str = ""  # in words, where the attempt was not stopped for it
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -86,6 +87,7 @@ class Attempt:
             "resumed_step": self.outcome.resumed_position,
             "saved_step": self.outcome.saved_position,
             "rescue": self.rescue or None,
+            "divergence": self.divergence or None,
             "notes": self.notes,
             "seconds": self.outcome.seconds,
             "lost_seconds": self.outcome.lost_seconds,

@@ -124,6 +124,13 @@ class Cause(Word):
         advice="Read the stack above: that is where the program stood still. If it was healthy and only slow, raise "
         "the timeout named in the evidence.",
     )
+    DIVERGED = "diverged", Traits(
+        wording=Wording("had weights that are not finite"),
+        remedy=Remedy.STOP,
+        why_stop="the weights diverged, and a restart would most likely do the same",
+        advice="Lower the learning rate, clip the gradients or look at that step's data, and resume from the last "
+        "finite checkpoint. If the program recovers by itself, set recovery.on_nan=report.",
+    )
     ERROR = "error", Traits(
         wording=Wording("failed"),
         remedy=Remedy.STOP,

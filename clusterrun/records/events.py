@@ -121,6 +121,13 @@ class Recovered(Event, kind="recovered"):
 
 
 @dataclass(frozen=True)
+class Diverged(Event, kind="diverged"):
+    """The weights are not finite, and the job is one that only reports that."""
+
+    diagnosis: Diagnosis
+
+
+@dataclass(frozen=True)
 class Rescue(Event, kind="rescue"):
     """What was saved before the attempt was ended, or why nothing was."""
 

@@ -54,6 +54,7 @@ class Heartbeat:
     oom: str = ""
     oom_fresh: bool = False  # no progress since
     oom_unanswered: bool = False  # not even another batch or forward pass since
+    divergence: str = ""  # JSON with the fields of a `Finding`
     host_oom_kills: int = 0
     gpu_fault: str = ""
     gpu_squatters: str = ""

@@ -188,8 +188,15 @@ class RecoverySection(Section):
     on_hang: Choice[Literal["shrink", "restart"]] = Field(
         default="shrink", description="What to do about a hang that no evidence explains."
     )
+    on_nan: Choice[Literal["stop", "report"]] = Field(
+        default="stop", description="What to do about weights that are no longer finite."
+    )
     max_retries: Count = Field(default=3, description="Attempts in a row that get no further and change nothing.")
     max_attempts: Positive = Field(default=100, description="Attempts in all.")
+
+    @property
+    def stops_on_nan(self) -> bool:
+        return self.on_nan == "stop" and self.via != "none"
 
 
 class Notifier(Section):

@@ -28,6 +28,7 @@ from clusterrun.probe import program
 from clusterrun.probe.oom import is_oom
 from clusterrun.training import feasibility, seeds
 from clusterrun.training.checkpoint.committed_step import CommittedStep, NotRescuable
+from clusterrun.training.checkpoint.finite_state import RecentSamples
 from clusterrun.training.checkpoint.restoring import LoadedCheckpoint, open_checkpoints
 from clusterrun.training.checkpoint.tracked_state import Stateful, TrackedState
 from clusterrun.training.data import resumption
@@ -77,6 +78,7 @@ class Loop:
         self._device_asked = device
         self._state = TrackedState()
         self._replicas = Replicas()
+        self._samples = RecentSamples()
         self._parts: LoopParts | None = None
         self._loaded: LoadedCheckpoint | None = None
         self._step: Step | None = None  # while the program has it, or has left it with `break`
@@ -108,6 +110,7 @@ class Loop:
         self._hook = register_optimizer_step_pre_hook(torch.compiler.disable(self._before_optimizer_step))
         program.resumed(self.resumed_step)
         program.offer_rescue(committed.rescue)
+        program.offer_samples(self._samples.of)
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: TracebackType | None) -> None:
@@ -282,6 +285,7 @@ class Loop:
             for number, plan in enumerate(plans, start=shared.committed.step + 1):
                 feasibility.check_step(plan, self.rank, len(self._replicas.models), needs_lockstep)
                 program.expect_steps(last_step(number, plan))
+                self._samples.add(number, plan.micro_batches)
                 step_seed = seeds.derive(seed, number, self.rank)
                 self._step = step = Step(number, plan, step_seed, loader, shared, conditions.progress(plan.after))
                 yield step
@@ -292,7 +296,7 @@ class Loop:
                     raise PlannedStop(program.PLANNED_STOP_STATUS)
                 if agreed.save or (every and number % every == 0):
                     self._save(all_wait=False)
-            self._save(all_wait=True)
+            self._save(all_wait=True, is_last=True)
 
     def _begin_training(self, notes: list[str]) -> None:
         if self._loaded is not None:
@@ -300,6 +304,7 @@ class Loop:
             self._loaded = None  # it holds a second copy of the weights
         if self._settings.checkpoint_dir is not None:
             notes = [*notes, *feasibility.check_tracking(self._state, self._replicas)]
+        self._shared.committed.finite_state.note_masks()
         for note in notes:
             self._tell(note)
 
@@ -309,9 +314,9 @@ class Loop:
         save_is_due = self.rank == 0 and every is not None and time.monotonic() - self._saved_at >= every
         return self._sigterm.received or program.stop_requested(), save_is_due
 
-    def _save(self, *, all_wait: bool) -> None:
+    def _save(self, *, all_wait: bool, is_last: bool = False) -> None:
         committed = self._shared.committed
-        committed.save(writes=self.rank == 0)
+        committed.save(writes=self.rank == 0, is_last=is_last)
         self._saved_at = time.monotonic()
         if all_wait:  # for the writer, because a launcher ends all ranks once one has exited
             self._shared.group.wait_for_all()
@@ -337,7 +342,7 @@ class Loop:
             step._progress["left_early"] = True
             step.commit()
         if self._state.sharded_names:
-            self._save(all_wait=True)
+            self._save(all_wait=True, is_last=True)
             return
         try:
             committed.rescue()  # which needs no collective: this may be the only rank that has left

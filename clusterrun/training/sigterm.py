@@ -19,7 +19,7 @@ from typing import Any
 
 from clusterrun.probe.program import PLANNED_STOP_STATUS
 from clusterrun.probe.side_threads import SideThread
-from clusterrun.training.checkpoint.committed_step import NotRescuable
+from clusterrun.training.checkpoint.committed_step import Diverged, NotRescuable
 from clusterrun.training.notes import tell
 
 _BOUNDARY_SECONDS = 2.0
@@ -123,7 +123,8 @@ class RescuingSigtermHandler(SigtermHandler):
                 self._rescue()
                 return
             except Exception as error:
-                if not isinstance(error, NotRescuable) or time.monotonic() >= deadline:
+                may_pass = isinstance(error, NotRescuable) and not isinstance(error, Diverged)
+                if not may_pass or time.monotonic() >= deadline:
                     tell(f"No checkpoint could be taken after SIGTERM: {error}")
                     return
             self._closed.wait(0.02)

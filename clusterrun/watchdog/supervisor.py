@@ -172,6 +172,7 @@ class Supervisor:
     ) -> None:
         """`before` is the run without this attempt, and `checkpoint` what the attempt was told to resume from."""
         all_gone = attempt.ending.end_processes()
+        diagnosis = attempt.unless_diverged(diagnosis)
         newest = next(reversed(self._checkpoints(before)), checkpoint)
         new_checkpoint = newest != checkpoint if self._plan.job.resume else None
         outcome = attempt.outcome(before.attempts, diagnosis, new_checkpoint=new_checkpoint)

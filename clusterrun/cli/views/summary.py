@@ -53,6 +53,7 @@ def flags(run: RunStatus) -> list[str]:
     found = {
         "effective batch changed": run.effective_batch_changed,
         blind: probe_is_blind(run),
+        "weights diverged": any(attempt.divergence for attempt in run.attempts),
         "code changed": bool(run.code_change),
     }
     return [text for text, holds in found.items() if holds]

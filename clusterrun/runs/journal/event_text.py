@@ -23,6 +23,8 @@ def describe(event: Event) -> str | None:
             kind = "Hang" if diagnosis.hung else "Stopped"
             certainty = "" if diagnosis.confirmed else ", suspected"
             return f"{kind}: {diagnosis.summary} ({diagnosis.cause}{certainty})."
+        case events.Diverged(diagnosis=diagnosis):
+            return " ".join([f"Diverged, and not stopped: {diagnosis.summary}.", *diagnosis.evidence])
         case events.Recovered():
             return "The job is making progress again."
         case events.Rescue() | events.Note() | events.CodeChanged() | events.NotifierFailed():

@@ -44,6 +44,8 @@ def _apply(run: RunStatus, event: Event) -> None:
             run.attempts[-1].diagnosis = event.diagnosis
         case events.Recovered():
             run.attempts[-1].diagnosis = None
+        case events.Diverged():
+            run.attempts[-1].divergence = event.diagnosis.summary
         case events.Rescue():
             run.attempts[-1].rescue = event.text
         case events.Note(readmitted=str(node)) if node in run.excluded_nodes:

@@ -39,6 +39,8 @@ def cautions(run: RunStatus) -> list[str]:
         found.append("The probe never saw the program, so a hang would have gone unnoticed.")
     elif probe_is_blind(run):
         found.append("The probe can't see the program, so it won't be stopped for lack of steps.")
+    if diverged := next((attempt for attempt in reversed(run.attempts) if attempt.divergence), None):
+        found.append(f"In attempt {diverged.number}, {diverged.divergence}.")
     if run.code_change:
         found.append(run.code_change)
     return found

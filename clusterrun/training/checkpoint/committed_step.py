@@ -14,9 +14,12 @@ from typing import Any
 import torch
 
 from clusterrun.probe import program
+from clusterrun.training.checkpoint.finite_state import FiniteState
 from clusterrun.training.checkpoint.folder import CheckpointFolder
 from clusterrun.training.checkpoint.tracked_state import Snapshot, TrackedState
+from clusterrun.training.ddp.collectives import on_any_rank
 from clusterrun.training.devices import DeviceReader
+from clusterrun.training.notes import tell
 
 _RESERVE_BYTES = 8 << 20
 
@@ -25,12 +28,18 @@ class NotRescuable(RuntimeError):
     """This rank does not hold the state of a finished step."""
 
 
+class Diverged(NotRescuable):
+    """Its weights are not finite."""
+
+
 class CommittedStep:
     def __init__(
         self, state: TrackedState, checkpoints: CheckpointFolder | None, device: torch.device, step: int
     ) -> None:
         self._state = state
         self._checkpoints = checkpoints
+        self.finite_state = FiniteState(state)
+        self._told_of_divergence = False
         self._reader = DeviceReader(device)
         # Held while saving, so that a hung rank that wakes up can't step its optimizer under the writer.
         self._lock = threading.Lock()
@@ -67,15 +76,24 @@ class CommittedStep:
             self.changing = True
             program.rescuable(None)
 
-    def save(self, *, writes: bool) -> None:
-        """Save at a step boundary that all ranks have agreed on. All call this, and one of them `writes`."""
+    def save(self, *, writes: bool, is_last: bool = False) -> None:
+        """Save at a step boundary that all ranks have agreed on. All call this, and one of them `writes`.
+
+        After the last step the program may yet roll non-finite weights back, so those are left to the probe.
+        """
         # Only the writer knows at once that its step is saved. The others must not begin a second gather without it.
         if not self.has_unsaved_steps or self._gathered_step == self.step:
             return
         gathered = self._gather() if self._state.sharded_names else None
+        a_shard_diverged = gathered is not None and on_any_rank(self._has_diverged())
         with self._lock:
-            if writes and (snapshot := gathered or self._snapshot):
+            snapshot = gathered or self._snapshot
+            if not writes or snapshot is None:
+                return
+            if not (a_shard_diverged or self._has_diverged()):
                 self._write(snapshot)
+            elif not (is_last and program.supervised() and self._state.optimizers):
+                self._set_aside(snapshot)
 
     def _gather(self) -> Snapshot:
         """Collect sharded state from all ranks.
@@ -107,15 +125,36 @@ class CommittedStep:
                 raise NotRescuable("the state is sharded, so no rank holds all of it")
             if self._snapshot is None:
                 raise NotRescuable(f"the optimizer has begun step {self.step + 1}, which was not committed")
+            if self._has_diverged():
+                raise Diverged(f"the weights of step {self.step} are not finite")
             self._write(self._snapshot)
 
+    def _has_diverged(self) -> bool:
+        with self._reader.reading():
+            return self.finite_state.has_diverged()
+
+    def _set_aside(self, snapshot: Snapshot) -> None:
+        """Write non-finite weights where no resume finds them, unless the job is one that stops for them."""
+        assert self._checkpoints is not None
+        program.saves_diverged_weights()
+        if not self._told_of_divergence and not program.supervised():
+            self._told_of_divergence = True
+            newest = next((path.name for _, path in self._checkpoints.saved()), "the start")
+            tell(f"The weights of step {self.step} are not finite. A resume will go on from {newest}.")
+        with program.phase("saving"):
+            self._write_to(self._checkpoints.for_diverged_weights(), snapshot)
+
     def _write(self, snapshot: Snapshot) -> None:
+        assert self._checkpoints is not None
+        with program.saving(self.step):
+            self._write_to(self._checkpoints, snapshot)
+        self._saved_step = self.step
+
+    def _write_to(self, folder: CheckpointFolder, snapshot: Snapshot) -> None:
         def confirm() -> None:
             if not snapshot.is_intact():
                 raise NotRescuable(f"the program has changed its parameters since step {self.step}")
 
-        assert self._checkpoints is not None
         confirm()
-        with program.saving(self.step), self._reader.reading():
-            self._checkpoints.save(self.step, {"state": snapshot.contents(), "progress": self._progress}, confirm)
-        self._saved_step = self.step
+        with self._reader.reading():
+            folder.save(self.step, {"state": snapshot.contents(), "progress": self._progress}, confirm)

@@ -23,7 +23,7 @@ import torch
 from clusterrun.probe.oom import is_oom
 
 FORMAT = 1
-_NAME = re.compile(r"step-(\d+)\.pt")
+_DIVERGED = "diverged"
 _WRITER_SILENCE_SECONDS = 30.0
 _WRITERS_AT_MOST = 3
 
@@ -48,20 +48,25 @@ class CheckpointFolder:
     attempt's.
     """
 
-    def __init__(self, folder: Path, keep: int, launch: str) -> None:
+    def __init__(self, folder: Path, keep: int, launch: str, prefix: str = "step") -> None:
         self.folder = folder
         self._keep = keep
         self._launch = launch
+        self._prefix = prefix
+
+    def for_diverged_weights(self) -> CheckpointFolder:
+        """The same folder under other names, so that such weights push no checkpoint out and are never resumed."""
+        return CheckpointFolder(self.folder, 1, self._launch, _DIVERGED)
 
     def saved(self) -> list[tuple[int, Path]]:
         """The step and the path of each checkpoint, newest first."""
-        matches = (_NAME.fullmatch(path.name) for path in self.folder.iterdir())
+        matches = (re.fullmatch(rf"{self._prefix}-(\d+)\.pt", path.name) for path in self.folder.iterdir())
         return sorted(((int(match[1]), self.folder / match[0]) for match in matches if match), reverse=True)
 
     def open(self) -> NewestCheckpoint | None:
         """Find the newest whole checkpoint, and tidy up after earlier attempts. For one rank to call."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        for partial in self.folder.glob(".step-*.partial"):
+        for partial in [*self.folder.glob(".step-*.partial"), *self.folder.glob(f".{_DIVERGED}-*.partial")]:
             partial.unlink(missing_ok=True)
         damaged: dict[Path, str] = {}
         for _, path in self.saved():
@@ -93,7 +98,7 @@ class CheckpointFolder:
 
         `confirm` runs after the writing, and raises if what was written must not count.
         """
-        path = self.folder / f"step-{step:09d}.pt"
+        path = self.folder / f"{self._prefix}-{step:09d}.pt"
         try:
             for writer in range(_WRITERS_AT_MOST):
                 # Creating this file is the election: no lock, process group or store has to work.

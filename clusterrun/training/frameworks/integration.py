@@ -103,6 +103,7 @@ class Integration:
 
     def save(self, step: int, write: Callable[[], Any]) -> Any:
         with program.phase("saving"), program.saving(step):
+            program.before_save()
             result = write()
         self._saved_step = step
         self._saved_at = time.monotonic()

@@ -10,6 +10,7 @@ import shutil
 from pathlib import Path
 
 from clusterrun.backends.slurm.sbatch_input import TO_REACH_SLURM
+from clusterrun.probe.divergence import ON_NAN_VARIABLE
 from clusterrun.records.batch import Batch
 from clusterrun.runs.layout import RunDir
 from clusterrun.runs.live.orders import Launch
@@ -79,6 +80,7 @@ def launch_for(
         "CLUSTERRUN_CHECKPOINT_EVERY_SECONDS": every_seconds,
         "CLUSTERRUN_CHECKPOINT_KEEP": job.checkpoint.keep,
         "CLUSTERRUN_GROUP_TIMEOUT_SECONDS": math.ceil(longest_wait + job.checkpoint.timeout + 600),
+        ON_NAN_VARIABLE: "stop" if job.recovery.stops_on_nan else "report",
         "CLUSTERRUN_GPUS_PER_NODE": job.resources.gpus_per_node,
         "CLUSTERRUN_WORLD_SIZE": job.world_size,
     }

@@ -31,6 +31,7 @@ from clusterrun.runs.logs import TAIL_BYTES, read_log
 from clusterrun.runs.plans import timeouts_of
 from clusterrun.spec.plan import Plan
 from clusterrun.watchdog.allocation_watch import AllocationWatch
+from clusterrun.watchdog.attempt.divergence import DivergenceWatch
 from clusterrun.watchdog.attempt.ending import Ending
 from clusterrun.watchdog.attempt.reporter import Reporter
 from clusterrun.watchdog.attempt.workers import Workers
@@ -54,6 +55,7 @@ class LiveAttempt:
         self.workers = Workers(self._folder, launch.nodes, launch.tasks_per_node)
         self.ending = Ending(journal, watch, self.workers, tasks, launch, plan.job.checkpoint.timeout)
         self._reporter = Reporter(self._folder, journal, watch)
+        self._divergence = DivergenceWatch(journal, self.workers, stops=plan.job.recovery.stops_on_nan)
         self._deadlines = Deadlines(timeouts_of(plan), self.workers.tasks, self.workers.clock.now())
         self._verdict = self._deadlines.observe(self.workers.clock.now(), [])
         # The job as it last was with no rank failing or gone, and the ranks that were working then.
@@ -69,6 +71,8 @@ class LiveAttempt:
             ranks = self.workers.poll()
             if saved_step(ranks) < reached_step(ranks):
                 self._routine_checkpoint = saved_step(ranks)
+            if diverged := self._divergence.look():
+                return self._last_report(self._stop_after_fault(diverged))
             if self._succeeded():
                 return self._last_report(None)
             if planned := self._interruption():
@@ -212,8 +216,10 @@ class LiveAttempt:
 
     def _stop_after_fault(self, diagnosis: Diagnosis) -> Diagnosis:
         saved_before = saved_step(self.workers.ranks) if diagnosis.hung else self._routine_checkpoint
+        diagnosis = self._divergence.overrule(diagnosis) or diagnosis
         self.ending.record(diagnosis)
-        self.ending.save_after_fault(saved_before)
+        if diagnosis.cause is not Cause.DIVERGED:
+            self.ending.save_after_fault(saved_before)
         return diagnosis
 
     def _stop_as_planned(self, why: Diagnosis) -> Diagnosis | None:
@@ -227,3 +233,7 @@ class LiveAttempt:
             diagnosis = self._allocation_watch.logged_ending() or diagnosis
         self._reporter.update(self.workers.clock.now(), self.workers.ranks, self._verdict, last=True)
         return diagnosis
+
+    def unless_diverged(self, diagnosis: Diagnosis | None) -> Diagnosis | None:
+        """For when the processes have ended: a refused save on SIGTERM, or the exit itself, may show a divergence."""
+        return self._divergence.overrule(diagnosis)
