@@ -177,6 +177,7 @@ class Supervisor:
     ) -> None:
         """`checkpoint` is what the attempt was told to resume from."""
         all_gone = attempt.ending.end_processes()
+        diagnosis = attempt.unless_diverged(diagnosis)
         status = self._journal.status()
         new_checkpoint: bool | None = next(reversed(self._checkpoints(status)), checkpoint) != checkpoint
         # After a takeover, nobody knows what that checkpoint's file was like before, and so whether it was rewritten.

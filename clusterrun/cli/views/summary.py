@@ -79,6 +79,7 @@ def flags(run: RunStatus) -> list[str]:
         f"{formatting.count(run.caught_ooms, 'OOM')} caught": bool(run.caught_ooms),
         "no checkpoint in sight": bool(run.live_progress and run.live_progress.no_checkpoint_in_sight),
         blind: probe_is_blind(run),
+        "weights diverged": any(attempt.divergence for attempt in run.attempts),
         "code changed": bool(run.code_change),
         "began from a checkpoint not its own": bool(run.foreign_checkpoint),
     }

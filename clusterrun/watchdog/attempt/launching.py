@@ -12,6 +12,7 @@ from clusterrun.backends.slurm.sbatch_input import TO_REACH_SLURM
 from clusterrun.probe.checkpoint_files import HOLD_VARIABLE
 from clusterrun.errors import BadInput
 from clusterrun.probe.code.index import CHANGED_VARIABLE, INDEX_VARIABLE, WRITTEN_VARIABLE
+from clusterrun.probe.divergence import ON_NAN_VARIABLE
 from clusterrun.records.batch import Batch
 from clusterrun.runs.layout import RunDir
 from clusterrun.runs.live.orders import Launch
@@ -83,6 +84,7 @@ def launch_for(
         HOLD_VARIABLE: "1" if holds_saves else None,
         "CLUSTERRUN_CHECKPOINT_KEEP": job.checkpoint.keep,
         "CLUSTERRUN_GROUP_TIMEOUT_SECONDS": math.ceil(longest_wait + job.checkpoint.timeout + 600),
+        ON_NAN_VARIABLE: "stop" if job.recovery.stops_on_nan else "report",
         "CLUSTERRUN_GPUS_PER_NODE": job.resources.gpus_per_node,
         "CLUSTERRUN_WORLD_SIZE": job.world_size,
         "CLUSTERRUN_CHECKPOINT_GIVEN": checkpoint and checkpoint.path,

@@ -35,6 +35,7 @@ from clusterrun.runs.plans import timeouts_of
 from clusterrun.spec.plan import Plan
 from clusterrun.watchdog.allocation_watch import AllocationWatch
 from clusterrun.watchdog.attempt.checks import Checks
+from clusterrun.watchdog.attempt.divergence import DivergenceWatch
 from clusterrun.watchdog.attempt.ending import Ending
 from clusterrun.watchdog.attempt.given_checkpoint import unless_the_checkpoint_was_damaged
 from clusterrun.watchdog.attempt.reporter import Reporter
@@ -65,6 +66,7 @@ class LiveAttempt:
         self._reporter = Reporter(self._folder, journal, watch, self._seen_to_save_nothing)
         self._checks = Checks(plan, journal, self.workers)
         self._has_saved_before = any(each.outcome.observed.checkpoints_saved for each in journal.status().attempts)
+        self._divergence = DivergenceWatch(journal, self.workers, stops=plan.job.recovery.stops_on_nan)
         self._deadlines = Deadlines(timeouts_of(plan), self.workers.tasks, self.workers.clock.now())
         self._verdict = self._deadlines.observe(self.workers.clock.now(), [])
         # The job as it last was with no rank failing or gone, and the ranks that were working then.
@@ -80,6 +82,8 @@ class LiveAttempt:
             ranks = self.workers.poll()
             if saved_step(ranks) < reached_step(ranks):
                 self._routine_checkpoint = saved_step(ranks)
+            if diverged := self._divergence.look():
+                return self._last_report(self._stop_after_fault(diverged))
             if self._succeeded():
                 return self._last_report(None)
             if planned := self._interruption():
@@ -235,8 +239,10 @@ class LiveAttempt:
 
     def _stop_after_fault(self, diagnosis: Diagnosis) -> Diagnosis:
         saved_before = saved_step(self.workers.ranks) if diagnosis.hung else self._routine_checkpoint
+        diagnosis = self._divergence.overrule(diagnosis) or diagnosis
         self.ending.record(diagnosis)
-        self.ending.save_after_fault(saved_before)
+        if diagnosis.cause is not Cause.DIVERGED:
+            self.ending.save_after_fault(saved_before)
         return diagnosis
 
     def _stop_as_planned(self, why: Diagnosis) -> Diagnosis | None:
@@ -257,3 +263,7 @@ class LiveAttempt:
         diagnosis = self._checks.at_the_end(diagnosis)
         self._reporter.update(self.workers.clock.now(), self.workers.ranks, self._verdict, last=True)
         return diagnosis
+
+    def unless_diverged(self, diagnosis: Diagnosis | None) -> Diagnosis | None:
+        """For when the processes have ended: a refused save on SIGTERM, or the exit itself, may show a divergence."""
+        return self._divergence.overrule(diagnosis)
