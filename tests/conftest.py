@@ -10,11 +10,12 @@ from tests.support.user import User
 
 # Without bytecode, each of a test's processes would compile clusterrun anew.
 _NOT_INHERITED = ("CLUSTERRUN_", "SLURM_", "SBATCH_", "PYTHONDONTWRITEBYTECODE")
+_MOSTLY_WAITING = ("test_scheduler.py", "test_life_cycle.py", "test_time_limits.py")
 
 
 def pytest_collection_modifyitems(items):
     """The scheduler's tests mostly wait. Left for the end, they would leave the cores idle."""
-    items.sort(key=lambda item: item.path.name not in ("test_scheduler.py", "test_life_cycle.py"))
+    items.sort(key=lambda item: item.path.name not in _MOSTLY_WAITING)
 
 
 @pytest.fixture(autouse=True)

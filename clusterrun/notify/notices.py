@@ -37,6 +37,8 @@ def notices(run: RunStatus, *, recovers: bool) -> list[Notice]:
             case events.Diagnosed() if event.diagnosis.hung and not recovers:
                 text = _text(run, describe(event), "It is left running, as recovery.via is none.")
                 found.append(Notice(event.time, ("failure",), State.RUNNING, f"{run.id} is hung", text))
+            case events.StartJudged() if event.start.started_over:
+                found.append(Notice(event.time, ("recovery",), State.RUNNING, f"{run.id} has started over", _text(run)))
             case events.Diverged():
                 text = _text(run, "It is not stopped for that, as recovery.on_nan is report or recovery.via is none.")
                 found.append(Notice(event.time, ("failure",), State.RUNNING, f"{run.id} has diverged", text))

@@ -11,10 +11,12 @@ import sys
 import threading
 from typing import Any, Callable
 
-from . import checkpoint_files, divergence, oom
-from .batches import BatchMeter
-from .first_step import FirstStep
+from . import oom
+from .divergence import guard
 from .imports import after_import
+from .restarts import checkpoint_files
+from .restarts.batches import BatchMeter
+from .restarts.first_step import FirstStep
 from .state import ProbeState, default_group
 
 _GROUP_WAIT_SECONDS = 2
@@ -41,7 +43,7 @@ def _install(state: ProbeState, torch: Any) -> None:
         _describe_first_step(FirstStep(state, torch), compiling),
         _count_optimizer_steps(state, meter, compiling),
         _count_batches(state, meter, torch, compiling),
-        *divergence.install(state, torch, _observe, compiling),
+        *guard.install(state, torch, _observe, compiling),
         *checkpoint_files.install(state, torch),
         _only_makes_state,
         _observe,

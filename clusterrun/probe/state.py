@@ -21,7 +21,7 @@ class ProbeState:
 
     def __init__(self) -> None:
         self.check_allocations: Callable[[], None] = lambda: None
-        self.weight_guard: Any = None  # of `divergence.py`, once torch has loaded
+        self.weight_guard: Any = None  # of `divergence/guard.py`, once torch has loaded
         self._reset()
 
     def _reset(self) -> None:

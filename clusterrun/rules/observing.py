@@ -18,9 +18,8 @@ def observe(ranks: Sequence[Heartbeat]) -> Observations:
     if not ranks:
         return Observations()
     first = min(ranks, key=lambda rank: rank.rank)
-    inode, _, last_checkpoint = next((rank.last_checkpoint for rank in ranks if rank.last_checkpoint), "").partition(
-        " "
-    )
+    last_save = next((rank.last_checkpoint for rank in ranks if rank.last_checkpoint), "")
+    inode, _, last_checkpoint = last_save.partition(" ")
     return Observations(
         ranks=sum(1 for rank in ranks if rank.backwards_begun),
         first_position=None if first.first_position == NONE else first.first_position,

@@ -4,7 +4,7 @@ import pytest
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import OmegaConf
 
-from clusterrun.probe.hydra_paths import quoted
+from clusterrun.probe.restarts.hydra_paths import quoted
 from clusterrun.runs.resume_glob import usable_checkpoints
 from tests.support.user import DONE, story
 
@@ -66,7 +66,7 @@ def test_hydra_reads_back_any_path(name):
 def test_a_run_that_takes_anothers_checkpoint_says_whose(user):
     job = {"command": "mkdir -p exp; touch exp/epoch-3.pt", "resume": {"glob": "exp/epoch-*.pt"}}
     first = json.loads(user.cli("submit", user.job_file(**job), "--local", "--wait", "--json").stdout)
-    assert first["foreign_checkpoint"] == ""
+    assert first["foreign_checkpoint"] is None
     whose = f"{user.folder}/exp/epoch-3.pt, which {first['id']} wrote"
 
     def shows(text, output):

@@ -21,8 +21,8 @@ from safetensors.torch import save_file
 from torch import nn
 
 AGENT = sys._clusterrun_agent_1
-DIVERGENCE = sys.modules["_clusterrun_probe.divergence"]
-WEIGHTS = sys.modules["_clusterrun_probe.finite_weights"]
+DIVERGENCE = sys.modules["_clusterrun_probe.divergence.guard"]
+WEIGHTS = sys.modules["_clusterrun_probe.divergence.finite_weights"]
 KEPT = []  # as the global variables of a script are
 
 

@@ -68,7 +68,7 @@ def is_finite(checkpoint):
     import torch
     from safetensors.torch import load_file
 
-    from clusterrun.probe.finite_values import tensors_in
+    from clusterrun.probe.divergence.finite_values import tensors_in
 
     if checkpoint.is_dir():
         import torch.distributed.checkpoint as dcp

@@ -68,7 +68,8 @@ with Loop(batch_size=8) as loop, (OUT / f"samples-{ATTEMPT}-{loop.rank}.jsonl").
             if fault:
                 stage(fault)
             seen += indices.tolist()
-            step.backward(nn.functional.cross_entropy(model(x), y))
+            loss = nn.functional.cross_entropy(model(x), y)
+            step.backward(loss * torch.nan if fault == "nan" else loss)
         optimizer.step()
         scheduler.step()
         optimizer.zero_grad()

@@ -9,6 +9,7 @@ from clusterrun.records.batch import Batch
 from clusterrun.records.causes import Cause
 from clusterrun.records.decisions import Action, Route
 from clusterrun.records.heartbeat import Heartbeat
+from clusterrun.records.observations import Start
 from clusterrun.rules.progress import measure
 from clusterrun.rules.recovery import Policy, Situation, decide, shrink
 from clusterrun.watchdog.allocation_watch import stop_margin
@@ -64,7 +65,7 @@ REMEDIES = {
     "shrink": "out_of_memory host_memory shared_memory hang",
     "restart": "data_stall network killed preempted requeued time_limit",
     "exclude_node": "hardware node_failure",
-    "stop": "error rank_mismatch storage cancelled bad_checkpoint",
+    "stop": "error rank_mismatch storage cancelled bad_checkpoint diverged",
 }
 
 
@@ -138,33 +139,45 @@ def test_the_margin_scales_with_a_short_time_limit():
     assert stop_margin(60, save_seconds=120) == 15
 
 
-FURTHER = {  # after an attempt of 100 steps that reached step 100: the rank, `resume.glob`'s news, and the answer
-    "a higher step": ({"steps": 2, "position": 101}, None, True),
-    "the same step again": ({"steps": 500, "position": 100}, None, False),
-    "a new checkpoint": ({"steps": 5}, True, True),
-    "no new checkpoint": ({"steps": 500}, False, False),
-    "it loaded and saved": ({"steps": 50, "loads": 1, "saves": 1}, None, True),
-    "it saves, but always starts afresh": ({"steps": 103, "saves": 9}, None, False),
-    "clearly more steps": ({"steps": 150}, None, True),
+RESUMED = Start(False, "last.pt")
+FURTHER = {  # after an attempt of 100 steps that reached step 100: the rank, its start, the glob's news, the answer
+    "a higher step": ({"steps": 2, "position": 101}, Start(), None, True),
+    "the same step again": ({"steps": 500, "position": 100}, Start(), None, False),
+    "a new checkpoint": ({"steps": 5}, Start(), True, True),
+    "no new checkpoint": ({"steps": 500}, Start(), False, False),
+    "it resumed and saved": ({"steps": 50, "loads": 1, "saves": 1}, RESUMED, None, True),
+    "it loaded something else and saved": ({"steps": 50, "loads": 1, "saves": 1}, Start(), None, False),
+    "it saves, but always starts afresh": ({"steps": 103, "saves": 9}, Start(), None, False),
+    "clearly more steps": ({"steps": 150}, Start(), None, True),
+    "it started over, and wrote its checkpoints again": ({"steps": 90, "saves": 9}, Start(True), True, False),
+    "it started over, and passed the old mark": ({"steps": 120, "saves": 9}, Start(True), True, True),
 }
+
+
+def measured(fields, start, new_checkpoint):
+    before = Outcome(steps=100, position=100, seconds=6, lost_seconds=2)
+    earlier = [Attempt(1, None, Batch(8, 1), (), 0, outcome=before)]
+    times = {"seconds": 9, "startup_seconds": 1, "unsaved_seconds": 2}
+    ranks = [Heartbeat(0, 0, pid=1, **fields)]
+    return measure(ranks, earlier, Cause.TIME_LIMIT, start=start, new_checkpoint=new_checkpoint, **times)
 
 
 @pytest.mark.parametrize("rule", FURTHER)
 def test_further(rule):
-    fields, new_checkpoint, expected = FURTHER[rule]
-    earlier = [Attempt(1, None, Batch(8, 1), (), 0, outcome=Outcome(steps=100, position=100))]
-    times = {"seconds": 9, "startup_seconds": 1, "unsaved_seconds": 2}
-    outcome = measure(
-        [Heartbeat(0, 0, pid=1, **fields)], earlier, Cause.TIME_LIMIT, new_checkpoint=new_checkpoint, **times
-    )
-    assert (outcome.further, outcome.lost_seconds) == (expected, 3)
+    *situation, expected = FURTHER[rule]
+    assert measured(*situation).further == expected
+
+
+def test_work_that_is_done_again_after_a_start_from_nothing_is_lost_time():
+    assert measured({"steps": 120}, RESUMED, None).lost_seconds == 1 + 2
+    assert measured({"steps": 120}, Start(True), None).lost_seconds == 1 + 2 + (6 - 2)
 
 
 @pytest.mark.parametrize(
     ("size", "accumulation", "loop", "ending"),
     [
-        (True, True, False, "the effective batch stays the same"),
-        (False, False, True, "the effective batch stays the same"),
+        (True, True, False, "to keep the effective batch"),
+        (False, False, True, "to keep the effective batch"),
         (True, False, False, "the effective batch changes from 8 to 4"),
         (False, True, False, "provided that the program reads CLUSTERRUN_BATCH_SIZE"),
         (False, False, False, "provided that the program reads CLUSTERRUN_BATCH_SIZE and CLUSTERRUN_ACCUMULATION"),

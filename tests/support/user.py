@@ -1,5 +1,6 @@
 """A user in an empty folder, who has only the command line and the run directory."""
 
+import html
 import json
 import os
 import subprocess
@@ -10,7 +11,9 @@ import psutil
 import yaml
 from typer.testing import CliRunner
 
+from clusterrun import api
 from clusterrun.cli.main import app
+from clusterrun.runs.journal.status_text import cautions
 from clusterrun.runs.journal.store import Journal
 from clusterrun.runs.layout import RunDir
 from clusterrun.runs.live.heartbeats import read_heartbeats
@@ -75,6 +78,18 @@ class Run:
     def explain(self):
         return self._printed("explain")
 
+    def shows(self, text, view):
+        """Whether `status`, `explain` or `report` has these words, however it wraps its lines."""
+        if view == "report":
+            self._printed("report", "--output", self.path / "report.html")
+            printed = html.unescape((self.path / "report.html").read_text())
+        else:
+            printed = self._printed(view)
+        return "".join(text.split()) in "".join(printed.split())
+
+    def cautions(self):
+        return cautions(api.status(self.path))
+
     def _printed(self, command, *options):
         done = self._look(command, *options)
         assert done.exit_code == 0, done.output
@@ -82,7 +97,7 @@ class Run:
 
     def _look(self, command, *options):
         """In this process, as every test looks several times and an interpreter's start is most of the cost."""
-        return CliRunner().invoke(app, [command, str(self.path), *options], catch_exceptions=False)
+        return CliRunner().invoke(app, [command, str(self.path), *map(str, options)], catch_exceptions=False)
 
     def log(self, attempt=1, rank=0):
         path = self.dir.attempt(attempt).log(rank)

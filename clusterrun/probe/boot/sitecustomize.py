@@ -25,9 +25,8 @@ def _wait_for_torch() -> None:
 
     if checkpoint := os.environ.get("CLUSTERRUN_CHECKPOINT_GIVEN"):
         parser = "hydra.core.override_parser.overrides_parser"
-        after_import(
-            parser, lambda: importlib.import_module("_clusterrun_probe.hydra_paths").quote_in_parser(parser, checkpoint)
-        )
+        quoting = "_clusterrun_probe.restarts.hydra_paths"
+        after_import(parser, lambda: importlib.import_module(quoting).quote_in_parser(parser, checkpoint))
 
 
 def _serve_the_code() -> None:

@@ -80,7 +80,10 @@ class RunStatus:
     @property
     def foreign_checkpoint(self) -> str:
         """The checkpoint that the run began from, and so did not write. Empty if there is none."""
-        return self.attempts[0].checkpoint if self.attempts else ""
+        if self.attempts and self.attempts[0].checkpoint:
+            return self.attempts[0].checkpoint
+        found_by_itself = (attempt.resumed_from for attempt in self.attempts if attempt.start.foreign)
+        return next(filter(None, found_by_itself), "")
 
     @property
     def live_progress(self) -> Progress | None:
@@ -165,7 +168,7 @@ class RunStatus:
             "seconds_to_finish": self.seconds_to_finish,
             "unseen": self.unseen,
             "code_changed": bool(self.code_change),
-            "foreign_checkpoint": self.foreign_checkpoint,
+            "foreign_checkpoint": self.foreign_checkpoint or None,
             "gpu_hours": self.gpu_hours,
             "gpu_hours_lost": self.gpu_hours_lost,
             "progress": asdict(self.live_progress) if self.live_progress else None,

@@ -35,36 +35,63 @@ def probe_is_blind(run: RunStatus) -> bool:
 
 def cautions(run: RunStatus) -> list[str]:
     """What no view of a run may leave out."""
-    found = []
-    if run.effective_batch_changed:
-        first = run.attempts[0].batch if run.attempts else run.batch
-        how = f"from {first} to {run.batch}" if first != run.batch else f"and is now {run.batch}"
-        seen = [each.shrink_text for each in run.attempts if each.shrink_effect and not each.shrink_effect.size_took]
-        found.append(
-            f"The effective batch changed during the run. {seen[-1]}"
-            if seen
-            else f"The effective batch changed during the run, {how}."
-        )
-    if started_over := [attempt for attempt in run.attempts if attempt.started_over]:
-        others = len(started_over) - 1
-        found.append(started_over[-1].start_text + (f"\n{others} earlier attempt(s) did so too." if others else ""))
-    if run.caught_ooms:
-        errors = "1 out-of-memory error" if run.caught_ooms == 1 else f"{run.caught_ooms} out-of-memory errors"
-        skipped = f", skipping {run.lost_batches} of its training batches" if run.lost_batches else ""
-        found.append(f"The program caught {errors} and went on{skipped}.")
-    if run.live_progress and run.live_progress.no_checkpoint_in_sight:
-        found.append(NO_CHECKPOINT)
-    if probe_is_blind(run) and run.state.final:
-        found.append("The probe never saw the program, so a hang would have gone unnoticed.")
-    elif probe_is_blind(run):
-        found.append("The probe can't see the program, so it won't be stopped for lack of steps.")
-    if diverged := next((attempt for attempt in reversed(run.attempts) if attempt.divergence), None):
-        found.append(f"In attempt {diverged.number}, {diverged.divergence}.")
-    if run.code_change:
-        found.append(run.code_change)
-    if run.foreign_checkpoint:
-        writers = {event.path: event.writer for event in run.history if isinstance(event, CheckpointFound)}
-        writer = writers.get(run.foreign_checkpoint)
-        whose = f"which {writer} wrote" if writer else "which it did not write"
-        found.append(f"The run was told to start from {run.foreign_checkpoint}, {whose}.")
-    return found
+    found = [
+        _about_the_effective_batch(run),
+        _about_starting_over(run),
+        _about_caught_ooms(run),
+        NO_CHECKPOINT if run.live_progress and run.live_progress.no_checkpoint_in_sight else "",
+        _about_the_probe(run),
+        _about_divergence(run),
+        run.code_change,
+        _about_a_foreign_checkpoint(run),
+    ]
+    return [text for text in found if text]
+
+
+def _about_the_effective_batch(run: RunStatus) -> str:
+    if not run.effective_batch_changed:
+        return ""
+    for attempt in reversed(run.attempts):
+        if attempt.shrink_effect and not attempt.shrink_effect.size_took:
+            return f"The effective batch changed during the run. {attempt.shrink_text}"
+    first = run.attempts[0].batch if run.attempts else run.batch
+    how = f"from {first} to {run.batch}" if first != run.batch else f"and is now {run.batch}"
+    return f"The effective batch changed during the run, {how}."
+
+
+def _about_starting_over(run: RunStatus) -> str:
+    attempts = [attempt for attempt in run.attempts if attempt.started_over]
+    if len(attempts) > 1:
+        return f"{len(attempts)} attempts have started over. {attempts[-1].start_text}"
+    return attempts[0].start_text if attempts else ""
+
+
+def _about_caught_ooms(run: RunStatus) -> str:
+    if not run.caught_ooms:
+        return ""
+    errors = "1 out-of-memory error" if run.caught_ooms == 1 else f"{run.caught_ooms} out-of-memory errors"
+    skipped = f", skipping {run.lost_batches} of its training batches" if run.lost_batches else ""
+    return f"The program caught {errors} and went on{skipped}."
+
+
+def _about_the_probe(run: RunStatus) -> str:
+    if not probe_is_blind(run):
+        return ""
+    if run.state.final:
+        return "The probe never saw the program, so a hang would have gone unnoticed."
+    return "The probe can't see the program, so it won't be stopped for lack of steps."
+
+
+def _about_divergence(run: RunStatus) -> str:
+    diverged = next((attempt for attempt in reversed(run.attempts) if attempt.divergence), None)
+    return f"In attempt {diverged.number}, {diverged.divergence}." if diverged else ""
+
+
+def _about_a_foreign_checkpoint(run: RunStatus) -> str:
+    if not run.foreign_checkpoint:
+        return ""
+    writers = {event.path: event.writer for event in run.history if isinstance(event, CheckpointFound)}
+    writer = writers.get(run.foreign_checkpoint)
+    whose = f"which {writer} wrote" if writer else "which it did not write"
+    how = "was told to start" if run.attempts[0].checkpoint else "resumed"
+    return f"The run {how} from {run.foreign_checkpoint}, {whose}."

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Sequence
 
-from clusterrun.probe.finite_values import Baseline
+from clusterrun.probe.divergence.finite_values import Baseline
 from clusterrun.training.checkpoint.tracked_state import TrackedState
 
 _REMEMBERED_STEPS = 1024

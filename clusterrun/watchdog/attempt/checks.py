@@ -34,6 +34,7 @@ from clusterrun.watchdog.attempt.workers import Workers
 from clusterrun.watchdog.owned_journal import OwnedJournal
 
 _EVERY_SECONDS = 0.5
+_NO_SHRINK = "It is left running, as it can't be shrunk:"
 
 
 class Checks:
@@ -203,9 +204,6 @@ class Checks:
     def _tell(self, text: str) -> None:
         if text not in self._told and self._journal.remark(events.Note(text)):
             self._told.add(text)
-
-
-_NO_SHRINK = "It is left running, as it can't be shrunk:"
 
 
 def _find_again(saved: Path, inode: int) -> Path:

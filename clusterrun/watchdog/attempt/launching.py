@@ -9,10 +9,10 @@ import shutil
 from pathlib import Path
 
 from clusterrun.backends.slurm.sbatch_input import TO_REACH_SLURM
-from clusterrun.probe.checkpoint_files import HOLD_VARIABLE
 from clusterrun.errors import BadInput
 from clusterrun.probe.code.index import CHANGED_VARIABLE, INDEX_VARIABLE, WRITTEN_VARIABLE
-from clusterrun.probe.divergence import ON_NAN_VARIABLE
+from clusterrun.probe.divergence.guard import ON_NAN_VARIABLE
+from clusterrun.probe.restarts.checkpoint_files import HOLD_VARIABLE
 from clusterrun.records.batch import Batch
 from clusterrun.runs.layout import RunDir
 from clusterrun.runs.live.orders import Launch

@@ -22,12 +22,12 @@ import time
 import weakref
 from typing import Any, Callable, Iterator
 
+from ..imports import after_import
+from ..measurements import NONE
+from ..state import ProbeState
 from .finite_values import count_non_finite, device_settles, has_nan, mostly_nan, readable, tensors_in
 from .finite_weights import OptimizerWeights, Spoiled
-from .imports import after_import
 from .kept_checkpoints import KeptCheckpoints
-from .measurements import NONE
-from .state import ProbeState
 
 ON_NAN_VARIABLE = "CLUSTERRUN_ON_NAN"
 REFUSED_STATUS = 1
@@ -72,7 +72,7 @@ def install(state: ProbeState, torch: Any, observe: Observe, compiling: Callable
 
 
 def _show_contents_of_safetensors(guard: WeightGuard) -> None:
-    """The function beneath this one, which `checkpoint_files.py` wraps, gets only bytes."""
+    """The function beneath this one, which `restarts/checkpoint_files.py` wraps, gets only bytes."""
     module: Any = sys.modules["safetensors.torch"]
     original = getattr(module, "save_file", None)
     if original is None:

@@ -15,7 +15,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any, Iterator, NamedTuple
 
-from .state import ProbeState
+from ..state import ProbeState
 
 _RECENT = 64
 _MOST_IN_A_STEP = 512

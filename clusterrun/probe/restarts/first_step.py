@@ -12,8 +12,8 @@ import weakref
 import zlib
 from typing import Any
 
-from .measurements import START_STEPS
-from .state import ProbeState
+from ..measurements import START_STEPS
+from ..state import ProbeState
 
 _SAMPLED_TENSORS = 16
 _SAMPLED_VALUES = 4

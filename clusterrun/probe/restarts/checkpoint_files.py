@@ -16,9 +16,9 @@ import zlib
 from collections.abc import Mapping
 from typing import Any, Callable, Iterator
 
-from .imports import after_import
-from .measurements import START_STEPS
-from .state import ProbeState
+from ..imports import after_import
+from ..measurements import START_STEPS
+from ..state import ProbeState
 
 HOLD_VARIABLE = "CLUSTERRUN_CHECKPOINT_HOLD"  # set where a save must wait until the start has been judged
 WEIGHTS = "weights"

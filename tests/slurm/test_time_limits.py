@@ -1,0 +1,45 @@
+"""What a time limit does to programs that resume, that start over, and that save nothing."""
+
+from tests.support.user import DONE, program, story
+from tests.support.waiting import until
+
+ONE_MINUTE = {"resources": {"time": "1m"}, "recovery": {"via": "resubmit"}}
+ENDLESS = "--step-seconds 0.1 --steps 99999"
+TIME_LIMIT = ("time_limit", [], "restart")
+
+
+def test_a_program_that_starts_over_is_stopped_before_it_overwrites_anything(slurm, user):
+    run = user.submit(command=program("restarting", "--pretrained --save-every 1", ENDLESS), **ONE_MINUTE)
+    first = user.folder / "exp/step-1.torch"
+    until(first.exists)
+    written = first.stat().st_mtime_ns
+    status = run.finish("failed")
+    assert story(status) == [TIME_LIMIT, ("error", [], "stop")]
+    assert "can never finish" in status["reason"]
+    assert run.shows('resume: {glob: "exp/step-*.torch"', "explain")
+    assert first.stat().st_mtime_ns == written
+
+
+def test_a_program_that_resumes_from_a_format_of_its_own_goes_on(slurm, user):
+    steps = "--step-seconds 0.1 --steps $(( {attempt} == 1 ? 99999 : $(ls exp | wc -l) * 10 + 20 ))"
+    run = user.submit(command=program("restarting", "--pretrained --resumes --format own", steps), **ONE_MINUTE)
+    status = run.finish("completed")
+    assert story(status) == [TIME_LIMIT, DONE]
+    assert status["attempts"][1]["started_over"] is None
+
+
+SAVES_NOTHING = """
+import os, time, torch
+model = torch.nn.Linear(2, 1)
+while not os.path.exists("finish"):
+    model(torch.ones(2)).sum().backward()
+    time.sleep(0.1)
+"""
+
+
+def test_a_program_that_saves_nothing_is_warned_and_may_use_the_last_seconds(slurm, user):
+    run = user.submit(command=["python", "-c", SAVES_NOTHING], **ONE_MINUTE)
+    until(lambda: run.shows("no checkpoint has been seen", "status"))
+    until(lambda: run.history()[-1].allocation_seconds_left <= 8)  # any other program is stopped with 15 s left
+    (user.folder / "finish").touch()
+    assert story(run.finish("completed")) == [DONE]
