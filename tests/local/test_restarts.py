@@ -36,7 +36,8 @@ def test_a_format_of_its_own_is_unknown(user, weights):
 @pytest.mark.parametrize("weights", ["", "--pretrained"])
 def test_a_start_from_nothing_is_in_every_view_and_notification(user, weights):
     notify = [{"command": "cat >> notified", "on": ["recovery", "end"]}]
-    run = user.submit(local=True, command=program("restarting", "--killed-at 15", weights), notify=notify)
+    command = program("restarting", "--killed-at 15 --step-seconds 0.1", weights)
+    run = user.submit(local=True, command=command, notify=notify)
     status = run.finish("completed")
     assert story(status) == [KILLED, DONE]
     assert starts(status) == [(None, None), (True, None)]

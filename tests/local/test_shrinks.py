@@ -41,7 +41,7 @@ def test_dynamic_batches_are_compared_by_their_budget(user):
 def test_a_size_that_never_reaches_the_program_stops_the_second_attempt(user):
     status = submit(user, "--unused {batch_size} --fits 16", FIXED).finish("failed")
     assert story(status) == [SHRUNK, ("out_of_memory", [0], "stop")]
-    assert status["reason"] == "the smaller size never reached the program: --unused had no effect"
+    assert status["reason"] == "the smaller size never reached the program: `--unused {batch_size}` had no effect"
 
 
 def test_an_accumulation_that_arrives_without_the_size_is_stopped_within_a_few_steps(user):
@@ -49,7 +49,7 @@ def test_an_accumulation_that_arrives_without_the_size_is_stopped_within_a_few_s
     fails_once = "--fits $(( {attempt} == 1 ? 400 : 800 )) --step-seconds 0.2 --steps 300"
     run = submit(user, "--budget 800 --batch {batch_size} --accumulate {accumulation} " + fails_once, FIXED)
     status = run.finish("failed")
-    assert "--batch had no effect" in status["reason"]
+    assert "`--batch {batch_size}` had no effect" in status["reason"]
     assert status["attempts"][1]["steps"] < 50
     assert status["effective_batch_changed"]
     assert not run.shows(SAME, "explain")
@@ -63,7 +63,7 @@ def test_an_accumulation_that_is_ignored_changes_the_effective_batch_only_where_
     status = run.finish("completed" if allowed else "failed")
     assert observed(status) == [(32, 1), (16, 1)]
     assert status["effective_batch_changed"]
-    assert run.shows("--unused had no effect", "explain")
+    assert run.shows("`--unused {accumulation}` had no effect", "explain")
 
 
 def test_a_program_that_keeps_skipping_batches_is_shrunk(user):
