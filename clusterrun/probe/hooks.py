@@ -117,7 +117,7 @@ def _count_backwards(state: ProbeState, torch: Any, compiling: Callable[[], bool
         finally:
             state.in_backward = False
         if not state.slot.optimizer_steps:
-            _observe(state.weight_guard.after_backward)
+            _observe(state.weight_guard.watch.after_backward)
         state.slot.backwards += 1
         return result
 

@@ -124,7 +124,7 @@ def saves_diverged_weights() -> None:
 def offer_samples(samples_of: Callable[[int], list[int]]) -> None:
     """Offer a function that gives this rank's samples in a recent step, for the report of a divergence."""
     if _weight_guard():
-        _weight_guard().samples_of = samples_of
+        _weight_guard().watch.samples_of = samples_of
 
 
 def _weight_guard() -> Any:

@@ -1,4 +1,4 @@
-"""What one rank has found out about weights that are not finite. `probe/divergence/guard.py` writes it."""
+"""What one rank has found out about weights that are not finite. `probe/divergence/watch.py` writes it."""
 
 from __future__ import annotations
 

@@ -21,7 +21,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 AGENT = sys._clusterrun_agent_1
-DIVERGENCE = sys.modules["_clusterrun_probe.divergence.guard"]
+DIVERGENCE = sys.modules["_clusterrun_probe.divergence.watch"]
 WEIGHTS = sys.modules["_clusterrun_probe.divergence.finite_weights"]
 KEPT = []  # as the global variables of a script are
 
@@ -205,7 +205,7 @@ def has_every_kind_of_parameter():
     optimizer = torch.optim.SGD([*model.parameters(), nn.UninitializedParameter()], lr=0.01)
     train(save, model, optimizer, bad=None)
     # Each is watched, too.
-    (weights,) = AGENT.weight_guard._in_use
+    (weights,) = AGENT.weight_guard.watch.in_use
     for name in "sum_overflows", "brain_float", "complex", "sparse", "sharded":
         parameter = getattr(model, name)
         values = parameter.data._values() if name == "sparse" else getattr(parameter, "_local_tensor", parameter).data
@@ -285,7 +285,7 @@ def loads_diverged_weights():
 
 
 def only_reports():
-    AGENT.weight_guard._stops = False
+    AGENT.weight_guard.watch.stops = False
     train(lambda model, number: torch.save(model.state_dict(), f"{number}.pt"))
 
 
