@@ -19,13 +19,17 @@ from torch.optim.optimizer import _global_optimizer_pre_hooks as hooks_before_st
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 SECONDS_A_REPEAT = 1.5
+PACED_SECONDS = 0.01
+STEPS_A_BLOCK = 20
+BLOCKS_A_REPEAT = 5
 HOOKED = torch.autograd.backward, _BaseDataLoaderIter.__next__, dict(optimizer_hooks), dict(hooks_before_step)
 BARE = HOOKED[0].__wrapped__, HOOKED[1].__wrapped__, {}, {}
 
 
-def stepper(layers: int) -> Callable[[], None]:
+def stepper(layers: int, idle_weights: int = 0) -> Callable[[], None]:
+    """The `idle_weights` take no time to train, but the probe reads them."""
     model = nn.Sequential(*(nn.Linear(2, 2, bias=False) for _ in range(layers)))
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
+    optimizer = torch.optim.SGD([*model.parameters(), nn.Parameter(torch.ones(idle_weights))], lr=0.0)
     batches = iter(torch.utils.data.DataLoader([torch.zeros(2)], sampler=itertools.repeat(0)))
 
     def step() -> None:
@@ -36,12 +40,16 @@ def stepper(layers: int) -> Callable[[], None]:
     return step
 
 
-def timed(step: Callable[[], None], hooked: bool) -> float:
+def set_hooks(hooked: bool) -> None:
     torch.autograd.backward, _BaseDataLoaderIter.__next__, hooks, before_step = HOOKED if hooked else BARE
     optimizer_hooks.clear()
     optimizer_hooks.update(hooks)
     hooks_before_step.clear()
     hooks_before_step.update(before_step)
+
+
+def timed(step: Callable[[], None], hooked: bool) -> float:
+    set_hooks(hooked)
     step()  # replacing a method empties Python's caches
     began = time.thread_time()
     step()
@@ -74,6 +82,30 @@ def repeat(step: Callable[[], None]) -> dict[str, float]:
     }
 
 
+def paced_block(step: Callable[[], None], hooked: bool) -> float:
+    """The processor time of steps that each wait out the rest of 10 ms, as for a GPU."""
+    set_hooks(hooked)
+    began = time.thread_time()
+    for _ in range(STEPS_A_BLOCK):
+        end = time.monotonic() + PACED_SECONDS
+        step()
+        time.sleep(max(0, end - time.monotonic()))
+    return time.thread_time() - began
+
+
+def percent_of_a_paced_step(step: Callable[[], None]) -> float:
+    """From totals, since a median would leave out what only some steps pay: the reading of all the weights."""
+    began, others_before = time.monotonic(), time.process_time() - time.thread_time()
+    hook_seconds = 0.0
+    for _ in range(BLOCKS_A_REPEAT):
+        seconds = {hooked: paced_block(step, hooked) for hooked in random.sample([True, False], 2)}
+        hook_seconds += seconds[True] - seconds[False]
+    sampler_seconds = time.process_time() - time.thread_time() - others_before
+    hooked_seconds = BLOCKS_A_REPEAT * STEPS_A_BLOCK * PACED_SECONDS
+    return 100 * (hook_seconds / hooked_seconds + sampler_seconds / (time.monotonic() - began))
+
+
 repeats, *depths = map(int, sys.argv[1:])
-found = {layers: [repeat(step) for step in [stepper(layers)] * repeats] for layers in depths}
-Path("probe.json").write_text(json.dumps(found))
+by_depth = {layers: [repeat(step) for step in [stepper(layers)] * repeats] for layers in depths}
+paced = [percent_of_a_paced_step(step) for step in [stepper(2, idle_weights=1_000_000)] * repeats]
+Path("probe.json").write_text(json.dumps({"by_depth": by_depth, "paced_percent": paced}))

@@ -41,7 +41,7 @@ def test_a_stuck_or_broken_notifier_delays_nothing_and_no_secret_gets_out(user, 
     port, messages = inbox
     stuck = {"command": "until [ -e release ]; do sleep 0.2; done; touch released", "on": "recovery"}
     broken = {"command": f"echo {SECRET}; echo {SECRET} >&2; exit 3", "on": "end"}
-    mail = {"command": ["sh", "-c", "cat > mail"], "on": "recovery"}
+    mail = {"command": ["sh", "-c", "cat >> mail"], "on": "recovery"}
     hook = {"url": f"json://127.0.0.1:{port}/{SECRET}/${{ROOM}}", "on": "end"}
     notify = [RECORD, stuck, broken, mail, hook]
     run = user.submit(local=True, notify=notify, setup="export ROOM=lab", **hanging_job())
@@ -50,8 +50,10 @@ def test_a_stuck_or_broken_notifier_delays_nothing_and_no_secret_gets_out(user, 
     (user.folder / "release").touch()
     run.finish("completed")
 
-    assert told(user) == ["recovery running", "end completed"]
-    assert "batch 8 x 1 -> 4 x 2" in (user.folder / "mail").read_text()
+    assert told(user) == ["recovery running", "recovery running", "end completed"]
+    shrink, start = (user.folder / "mail").read_text().split("More: ")[:2]
+    assert "batch 8 x 1 -> 4 x 2" in shrink
+    assert "Attempt 2 started over from nothing" in start
     ((path, message),) = messages
     assert (path, message["title"], message["type"]) == (f"/{SECRET}/lab", f"{run.journal().id} completed", "success")
     assert "Notifier 3 (a command) failed with exit status 3." in run.explain()
@@ -88,7 +90,8 @@ def test_a_notice_that_a_requeue_cuts_off_is_sent_by_the_next_allocation(user, s
     until(lambda: run.journal().attempts and slurm.job(job_id, "State") == "PENDING")
     slurm.run("scontrol", "update", f"JobId={job_id}", "StartTime=now")
     run.finish("completed")
-    assert sorted(told(user)) == ["end completed", "recovery running"]
+    # One recovery notice is for the shrink, and one for the start from nothing that follows it.
+    assert sorted(told(user)) == ["end completed", "recovery running", "recovery running"]
 
 
 def test_scancel_is_told_though_it_signals_every_process(user, slurm):

@@ -51,6 +51,7 @@ def test_an_accumulation_that_arrives_without_the_size_is_stopped_within_a_few_s
     status = run.finish("failed")
     assert "`--batch {batch_size}` had no effect" in status["reason"]
     assert status["attempts"][1]["steps"] < 50
+    assert run.shows("`resume` does not read the job file again", "explain")
     assert status["effective_batch_changed"]
     assert not run.shows(SAME, "explain")
 

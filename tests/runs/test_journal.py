@@ -74,12 +74,19 @@ def test_every_line_of_the_journal_names_its_format(journal):
     assert [json.loads(line)["version"] for line in journal.run.journal.read_text().splitlines()] == [1, 1]
 
 
-def test_typed_events_are_written_as_the_very_bytes_that_the_release_wrote(tmp_path):
+def without_additions(written, released):
+    """What is left of a JSON value when the fields that the release did not have are taken out."""
+    if not (isinstance(written, dict) and isinstance(released, dict)):
+        return written
+    return {key: without_additions(value, released[key]) for key, value in written.items() if key in released}
+
+
+def test_typed_events_only_add_fields_to_the_very_bytes_that_the_release_wrote(tmp_path):
     journals = list((Path(__file__).parents[1] / "release/pinned").rglob("journal.jsonl"))
     assert len(journals) > 5
     for number, released in enumerate(journals):
         for line in read_lines(released):
-            append_line(tmp_path / str(number), encode(decode(line)))
+            append_line(tmp_path / str(number), without_additions(encode(decode(line)), line))
         assert (tmp_path / str(number)).read_bytes() == released.read_bytes()
 
 

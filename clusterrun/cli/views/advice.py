@@ -19,12 +19,18 @@ def next_steps(run: RunStatus) -> list[str]:
     steps = [advice] if attempt and (advice := advice_for(run, attempt)) else []
     if run.state not in (State.FAILED, State.CANCELLED):
         return steps
-    if run.state is State.FAILED and (attempt is None or not attempt.outcome.steps):
-        # So early, the fault is often in the job file.
+    if run.state is State.FAILED and _may_need_another_job_file(attempt):
         steps.append("`resume` does not read the job file again: submit that anew, or pass KEY.PATH=VALUE.")
     has_run = any(each.outcome.steps for each in run.attempts)
     lead = "To go on, from the program's last checkpoint if it has one:" if has_run else "To start it again:"
     return [*steps, lead, f"clusterrun resume {run.id}"]
+
+
+def _may_need_another_job_file(attempt: Attempt | None) -> bool:
+    """True of a failure before any step, and of a stop by a check, such as for an option that had no effect."""
+    if attempt is None or not attempt.outcome.steps:
+        return True
+    return attempt.diagnosis is not None and bool(attempt.diagnosis.stop_reason)
 
 
 def advice_for(run: RunStatus, attempt: Attempt) -> str:
