@@ -38,9 +38,11 @@ def _install(state: ProbeState, torch: Any) -> None:
     _keep_groups_from_the_sampler(state)
     compiling = getattr(getattr(torch, "compiler", None), "is_compiling", bool)
     meter = BatchMeter(state, torch)
+    first_step = FirstStep(state, torch)
     hooks: list[Callable[..., Any]] = [
         _count_backwards(state, torch, compiling),
-        _describe_first_step(FirstStep(state, torch), compiling),
+        _describe_first_step(first_step, compiling),
+        _note_loaded_states(first_step, torch),
         _count_optimizer_steps(state, meter, compiling),
         _count_batches(state, meter, torch, compiling),
         *guard.install(state, torch, _observe, compiling),
@@ -134,6 +136,19 @@ def _describe_first_step(first_step: FirstStep, compiling: Callable[[], bool]) -
     if register:
         register(before_step)
     return before_step
+
+
+def _note_loaded_states(first_step: FirstStep, torch: Any) -> Callable[..., Any]:
+    original = torch.optim.Optimizer.load_state_dict
+
+    @functools.wraps(original)
+    def load_state_dict(*args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        _observe(first_step.state_loaded)
+        return result
+
+    torch.optim.Optimizer.load_state_dict = load_state_dict
+    return load_state_dict
 
 
 def _observe(observation: Callable[..., None], *args: Any) -> None:

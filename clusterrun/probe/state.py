@@ -30,6 +30,7 @@ class ProbeState:
         self.thread = threading.main_thread().ident  # the one that trains
         self.in_backward = False
         self.in_loader = False
+        self.loads_of_weights = 0  # at the start, on rank 0
         self.oom_signs = 0  # rises with each out-of-memory error, also one that is only suspected
         self._last_oom_at = (-1, -1)
         self.finalising = False

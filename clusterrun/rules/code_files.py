@@ -22,6 +22,7 @@ _DATA_FOLDER = re.compile(r"(?i)(data(sets?)?|corpus|corpora|manifests?|dump)([_
 _RESULTS_FOLDER = re.compile(
     r"exp|out|outputs?|results?|logs?|runs|checkpoints|ckpts?|multirun|wandb|mlruns|lightning_logs|clusterrun-runs"
 )
+_RESULTS_NAME = re.compile(r"(?i)(^|[_.-])(results?|metrics|scores?|history|logs?|leaderboard|summary)([_.-]|$)")
 _NEVER_CODE = ("__pycache__", "node_modules", "site-packages", "dist-packages")
 # What an environment, a cache or a run directory holds at its top.
 _MARKS_OF_OTHER_TREES = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG", "job.sbatch")
@@ -69,6 +70,12 @@ def code_and_configuration(folder: str, files: Sequence[str]) -> list[str]:
 
 def is_data(folder: str) -> bool:
     return not is_config_folder(folder) and any(_DATA_FOLDER.fullmatch(part) for part in folder.split("/"))
+
+
+def holds_results(path: str) -> bool:
+    """Whether a JSON file is named as those are to which one run after another adds its results."""
+    folder, _, name = path.rpartition("/")
+    return not is_config_folder(folder) and bool(_RESULTS_NAME.search(name)) and not re.search("conf|cfg", name)
 
 
 def is_ignored(path: str, patterns: Sequence[str]) -> bool:

@@ -165,6 +165,11 @@ class AttemptDir:
         return self.path / "changed"
 
     @property
+    def held_checkpoints(self) -> Path:
+        """Copies of the checkpoints that the program wrote over before its start could be judged."""
+        return self.path / "held"
+
+    @property
     def workers_log(self) -> Path:
         return self.path / "workers.log"
 

@@ -32,6 +32,7 @@ from clusterrun.runs.resume_glob import FoundCheckpoint
 from clusterrun.spec.plan import Plan
 from clusterrun.watchdog.allocation_watch import AllocationWatch
 from clusterrun.watchdog.attempt import launching
+from clusterrun.watchdog.attempt.ignored_checkpoint import last_saved
 from clusterrun.watchdog.attempt.ports import reserved_port
 from clusterrun.watchdog.attempt.watching import LiveAttempt
 from clusterrun.watchdog.handover import Handover
@@ -143,6 +144,7 @@ class Supervisor:
                 port=port,
                 checkpoint=checkpoint,
                 holds_saves=must_resume(status.attempts[status.attempts_before_resume :]),
+                last_saved=last_saved(status.attempts),
             )
             folder.create()
             self._journal.disk_reserve.renew()

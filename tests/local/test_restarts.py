@@ -100,6 +100,105 @@ def test_a_program_that_skips_its_finished_folds_is_not_accused(user):
     assert not run.cautions()
 
 
+WARMS_UP = """
+import copy, os, signal, sys, torch
+torch.manual_seed(0)
+model = torch.nn.Linear(2, 1)
+optimizer = torch.optim.Adam(model.parameters())
+
+def step():
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
+
+def restore(state):
+    model.load_state_dict(state[0])
+    optimizer.load_state_dict(state[1])
+
+initial = copy.deepcopy([model.state_dict(), optimizer.state_dict()])
+for _ in range(int(sys.argv[1])):
+    step()
+restore(initial)
+resumes = os.path.exists("last.pt")
+if resumes:
+    restore(torch.load("last.pt"))
+for _ in range(10):
+    step()
+torch.save([model.state_dict(), optimizer.state_dict()], "last.pt")
+if not resumes:
+    os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+@pytest.mark.parametrize(("steps", "started_over"), [(3, False), (10, None)])
+def test_steps_to_warm_up_before_the_load_are_no_start_from_nothing(user, steps, started_over):
+    run = user.submit(local=True, command=["python", "-c", WARMS_UP, str(steps)])
+    assert [each["started_over"] for each in run.finish("completed")["attempts"]] == [None, started_over]
+    assert not run.cautions()
+
+
+TUNES_A_HEAD = """
+import os, signal, torch
+from safetensors.torch import load_file, save_file
+
+class WithFlags(torch.optim.SGD):
+    def __init__(self, parameters):
+        super().__init__(parameters, lr=0.1)
+        for parameter in self.param_groups[0]["params"]:
+            self.state[parameter]["is_matrix"] = parameter.ndim == 2
+
+model = torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.Linear(256, 1), torch.nn.Linear(1, 70000))
+if not os.path.exists("base.safetensors"):
+    save_file(model.state_dict(), "base.safetensors")
+    os._exit(0)
+resumes = os.path.exists("last.safetensors")
+model.load_state_dict(load_file("last.safetensors" if resumes else "base.safetensors"))
+optimizer = WithFlags(model[1].parameters())
+for _ in range(10):
+    model(torch.ones(256)).mean().backward()
+    optimizer.step()
+save_file(model.state_dict(), "last.safetensors")
+if not resumes:
+    os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+def test_a_checkpoint_that_differs_from_the_pretrained_weights_in_one_small_layer(user):
+    """Its optimizer has a state from the start, too, which is no sign of another run's checkpoint."""
+    user.submit(local=True, command=["python", "-c", TUNES_A_HEAD]).finish("completed")
+    run = user.submit(local=True, command=["python", "-c", TUNES_A_HEAD])
+    assert starts(run.finish("completed")) == [(None, None), (False, str(user.folder / "last.safetensors"))]
+    assert not run.cautions()
+
+
+LIGHTNING = """
+import os, signal, torch, lightning
+
+class Model(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(2, 1)
+
+    def training_step(self, batch, _):
+        if self.global_step == 15 and os.environ["CLUSTERRUN_ATTEMPT"] == "1":
+            os.kill(os.getpid(), signal.SIGKILL)
+        return self.layer(batch).sum()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+saver = lightning.pytorch.callbacks.ModelCheckpoint("exp", every_n_train_steps=10)
+trainer = lightning.Trainer(max_steps=18, logger=False, accelerator="cpu", callbacks=[saver])
+trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(100, 2)))
+"""
+
+
+def test_the_ignored_checkpoint_is_named_though_it_was_saved_by_way_of_memory(user):
+    (user.folder / "train.py").write_text(LIGHTNING)
+    run = user.submit(local=True, command="python train.py")
+    assert starts(run.finish("completed"))[1] == (True, None)
+    assert run.shows('resume: {glob: "exp/epoch=*-step=*.ckpt"', "explain")
+
+
 ALONE = """
 import time, torch, torch.distributed as dist
 dist.init_process_group("gloo")

@@ -129,3 +129,31 @@ def test_ooms_that_cost_no_training_batch_shrink_nothing(user):
     status = user.submit(local=True, command=["python", "-c", RETRIES_IN_HALVES], batch=FIXED).finish("completed")
     assert story(status) == [DONE]
     assert status["attempts"][0]["caught_ooms"] == 60
+
+
+SEARCHES = """
+import time, torch
+from accelerate.utils import find_executable_batch_size
+samples = torch.randn(32 * 40, 4)
+
+@find_executable_batch_size(starting_batch_size=4096)
+def train(size):
+    model = torch.nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for x in torch.utils.data.DataLoader(samples, batch_size=size):
+        if len(x) > 32:
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+        model(x).square().mean().backward()
+        optimizer.step()
+        time.sleep(0.05)
+
+train()
+"""
+
+
+def test_a_search_for_the_batch_size_loses_no_batch(user):
+    run = user.submit(local=True, command=["python", "-c", SEARCHES], batch={"size": 4096})
+    status = run.finish("completed")
+    assert story(status) == [DONE]
+    assert status["attempts"][0]["caught_ooms"] > 5
+    assert not run.shows("skipping", "status")

@@ -240,3 +240,23 @@ def test_a_sweep_runs_one_version_and_a_dry_run_writes_nothing(user):
 def test_the_starter_turns_it_on(user):
     user.cli("init")
     assert clusterrun.api.prepare(user.folder / "job.yaml").plan.job.snapshot
+
+
+ADDS_ITS_ENTRY = """
+import json
+for name in "results.json", "table.json":
+    entries = json.load(open(name))
+    json.dump([*entries, "mine"], open(name, "w"))
+"""
+
+
+def test_what_another_run_added_to_a_shared_file_is_not_lost(user):
+    shared = ["results.json", "table.json"]
+    write(user.folder, {"train.py": ADDS_ITS_ENTRY, **dict.fromkeys(shared, "[]")})
+    run, status = run_after(
+        user, lambda: write(user.folder, dict.fromkeys(shared, '["theirs"]')), command="python train.py"
+    )
+    assert (user.folder / "results.json").read_text() == '["theirs", "mine"]'
+    (kept,) = (run.path / "attempts/1/overwritten").rglob("*.json")
+    assert (kept.name, kept.read_text()) == ("table.json", '["theirs"]')
+    assert any(str(kept) in note for note in status["attempts"][0]["notes"])

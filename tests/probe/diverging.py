@@ -126,7 +126,7 @@ def prunes_first():
 def one_value_overflows_in_the_last_step():
     def spoil_and_save(model, number):
         if number == 20:
-            model[0].weight.data[3, 3] = -math.inf
+            model[0].weight.data[3, 3] = math.inf
         save(model)
 
     train(spoil_and_save, bad=None)
@@ -214,6 +214,33 @@ def has_every_kind_of_parameter():
         assert weights.spoiled.shapes == [tuple(parameter.shape)], name
         values[0] = 1
     torch.distributed.destroy_process_group()
+
+
+def masks_a_choice_later():
+    model = network()
+    model.choices = nn.Parameter(torch.zeros(3))
+
+    def prune_and_save(model, number):
+        model.choices.data[number // 20] = -math.inf
+        save(model)
+
+    train(prune_and_save, model, bad=None)
+
+
+def searches_and_saves_the_best():
+    best = train(bad=None).state_dict()
+    model = network()
+    KEPT.append(torch.optim.Adam(model.parameters()))
+    train(model=model, optimizer=KEPT[0])
+    torch.save(best, "best.pt")
+
+
+def trains_once_and_saves_its_best():
+    model = network()
+    best = copy.deepcopy(model.state_dict())
+    KEPT.append(torch.optim.Adam(model.parameters()))
+    train(model=model, optimizer=KEPT[0])
+    torch.save(best, "best.pt")
 
 
 def finds_a_learning_rate():

@@ -34,13 +34,22 @@ REFUSED = {  # the occasion, the step, and the last finite checkpoint
 HEALTHY = [
     "skips_steps_with_a_scaler",
     "has_every_kind_of_parameter",
+    "masks_a_choice_later",
+    "searches_and_saves_the_best",
     "finds_a_learning_rate",
     "finds_a_learning_rate_on_a_copy",
     "rolls_back_and_saves_the_bad_batch",
     "swaps_and_frees_its_parameters",
     "uses_files_as_ever",
 ]
-OTHERS = ["trains_on", "ends_with_them", "loads_diverged_weights", "only_reports", "is_large"]
+OTHERS = [
+    "trains_on",
+    "ends_with_them",
+    "trains_once_and_saves_its_best",
+    "loads_diverged_weights",
+    "only_reports",
+    "is_large",
+]
 
 
 def play(folder, names):
@@ -100,7 +109,11 @@ def test_healthy_programs_that_have_non_finite_values_are_left_alone(played):
 
 
 def test_without_a_save_it_is_told_to_the_supervisor(played):
-    for name, occasion in ("trains_on", "training"), ("ends_with_them", "exit"):
+    for name, occasion in (
+        ("trains_on", "training"),
+        ("ends_with_them", "exit"),
+        ("trains_once_and_saves_its_best", "exit"),
+    ):
         status, finding, _ = played[name]
         assert (status, finding["occasion"], finding["step"]) == (0, occasion, 13)
     assert played["loads_diverged_weights"][1]["from_start"]

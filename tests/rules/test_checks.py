@@ -44,6 +44,7 @@ STARTS = {  # the first attempt, the second, and (started_over, resumed_from)
     ),
     "pretrained weights alone": (seen(FRESH, PRETRAINED, **SAVED), seen(FRESH, PRETRAINED), (True, None)),
     "it reads the checkpoint, and doesn't use it": (seen(**SAVED), seen(FRESH, CHECKPOINT), (True, None)),
+    "no key of the checkpoint may have matched": (seen(**SAVED), seen(RESEEDED, CHECKPOINT), (None, None)),
     "it reads a cache that the first did not": (seen(**SAVED), seen(RESEEDED, FEATURES), (True, None)),
     "new random weights, though it had saved": (seen(**SAVED), seen(RESEEDED), (True, None)),
     "the same weights, with nothing saved": (seen(), seen(), (True, None)),
@@ -89,6 +90,10 @@ def fixed(samples, batches_in_a_step=1, passes=None, steps=10):
     return SeenBatches(batches=20, samples=samples, samples_declared=True, elements=100 * samples, **counts)
 
 
+def time_first(frames, elements, passes=1):
+    return replace(fixed(frames, passes), samples_declared=False, elements=elements)
+
+
 def dynamic(samples, elements, passes=1):
     return replace(fixed(samples, passes), samples_vary=True, samples_declared=False, elements=elements)
 
@@ -100,6 +105,10 @@ SHRINKS = {  # batches at 32 x 1 and at 16 x 2, and (size_took, accumulation_ign
     "only the size arrives": (fixed(32), fixed(16), (True, True, True)),
     "the program splits each loaded batch itself": (fixed(32), fixed(32, 1, passes=2), (True, False, False)),
     "two backward passes for each batch": (fixed(32, 1, passes=2), fixed(16, 2, passes=4), (True, False, False)),
+    "the first step fetched a batch ahead": (fixed(32, 2, passes=1, steps=1), fixed(16, 2), (True, False, False)),
+    "likewise, and only the size arrives": (fixed(32, 2, passes=1, steps=1), fixed(16), (True, True, True)),
+    "likewise, and neither arrives": (fixed(32, 2, passes=1, steps=1), fixed(32), (False, False, False)),
+    "time first, with as many frames as samples": (time_first(32, 1024), time_first(32, 512, 2), (True, False, False)),
     "a global size, on one of four ranks": (fixed(8), fixed(4, 2), (True, False, False)),
     "a budget halves": (dynamic(9, 1000), dynamic(5, 510, 2), (True, False, False)),
     "a budget halves, among shorter clips": (dynamic(9, 1000), dynamic(12, 490, 2), (True, False, False)),

@@ -20,6 +20,29 @@ def test_a_program_that_starts_over_is_stopped_before_it_overwrites_anything(slu
     assert first.stat().st_mtime_ns == written
 
 
+SAVES_AT_THE_TOP = """
+import os, time, torch
+model = torch.nn.Linear(2, 1)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+while True:
+    with open("last.tmp", "wb") as file:
+        torch.save({"model": model.state_dict(), "attempt": os.environ["CLUSTERRUN_ATTEMPT"]}, file)
+    os.replace("last.tmp", "last.pt")
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
+    time.sleep(0.1)
+"""
+
+
+def test_a_checkpoint_that_it_overwrites_before_its_first_step_is_put_back(slurm, user):
+    import torch
+
+    run = user.submit(command=["python", "-c", SAVES_AT_THE_TOP], **ONE_MINUTE)
+    assert story(run.finish("failed")) == [TIME_LIMIT, ("error", [], "stop")]
+    assert torch.load(user.folder / "last.pt")["attempt"] == "1"
+    assert run.shows("It has been put back", "explain")
+
+
 def test_a_program_that_resumes_from_a_format_of_its_own_goes_on(slurm, user):
     steps = "--step-seconds 0.1 --steps $(( {attempt} == 1 ? 99999 : $(ls exp | wc -l) * 10 + 20 ))"
     run = user.submit(command=program("restarting", "--pretrained --resumes --format own", steps), **ONE_MINUTE)

@@ -99,8 +99,9 @@ class _Files:
         return original(copy or path, flags, *args, **kwargs)
 
     def rename(self, original: Any, /, src: Any, dst: Any, **kwargs: Any) -> None:
-        original(src, dst, **kwargs)
         target = _text(dst, kwargs.get("dst_dir_fd"))
+        self._index.keep_newer_version(target)
+        original(src, dst, **kwargs)
         is_folder = os.path.isdir(target)
         for path in filter(None, (_text(src, kwargs.get("src_dir_fd")), target)):
             self._index.note_write(path, is_folder=is_folder)
@@ -153,5 +154,6 @@ class _Files:
         folder = os.path.dirname(path)
         if self._index.is_snapshot and folder and not os.access(folder, os.F_OK) and self._index.names_in(folder):
             os.makedirs(folder, exist_ok=True)  # it has been deleted, and `stat` told the program that it is there
+        self._index.keep_newer_version(path)
         self._index.note_write(path)
         return None

@@ -13,6 +13,7 @@ import sys
 INDEX_VARIABLE = "CLUSTERRUN_CODE_INDEX"
 WRITTEN_VARIABLE = "CLUSTERRUN_CODE_WRITTEN"
 CHANGED_VARIABLE = "CLUSTERRUN_CODE_CHANGED"
+OVERWRITTEN_FOLDER = "overwritten"  # in the attempt's folder; each file lies there under its whole path
 SETTINGS = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".gin", ".jsonnet", ".libsonnet")
 
 _FORMAT = "1"
@@ -101,6 +102,23 @@ class Index:
         known = self._known_folder(folder)
         missing = self._children[known].difference(present) if known else ()
         return [name for name in sorted(missing) if self._is_served(f"{known}/{name}")]
+
+    def keep_newer_version(self, path: str) -> None:
+        """Before a write. The process may build on the copy that it read, and so undo a later change to the file."""
+        copy = self.copy_of(path)
+        if copy is None:
+            return
+        kept = os.path.join(os.path.dirname(self._changed), OVERWRITTEN_FOLDER) + os.path.realpath(path)
+        try:
+            with _open(path, "rb") as file, _open(copy, "rb") as old:
+                newer = file.read()
+                if newer == old.read():
+                    return
+            os.makedirs(os.path.dirname(kept), exist_ok=True)
+            with _open(kept, "xb") as file:
+                file.write(newer)
+        except OSError:
+            pass  # it is gone, or another rank has kept it
 
     def note_write(self, path: str, *, is_folder: bool = False) -> None:
         """The process writes, replaces or removes this."""

@@ -43,6 +43,12 @@ def has_nan(values: Any) -> bool:
     return any(math.isnan(piece.max().item()) for piece in _pieces(values))
 
 
+def _is_masked(values: Any) -> bool:
+    """Whether some values are finite, and all the others are -inf."""
+    largest = [piece.max().item() for piece in _pieces(values)]
+    return all(each < math.inf for each in largest) and any(map(math.isfinite, largest))
+
+
 def _pieces(values: Any) -> Iterable[Any]:
     # On another thread torch would start a new pool, and abort the process if memory is too short for one.
     serial = not values.is_cuda and threading.get_ident() != threading.main_thread().ident
@@ -95,7 +101,7 @@ def tensors_in(contents: Any) -> Iterator[tuple[str, Any]]:
 
 
 class Baseline:
-    """How many non-finite values each parameter had when it was first seen, as in a mask of -inf.
+    """How many non-finite values each parameter had when it was first seen, or was last masked with -inf.
 
     It holds no reference to a parameter: a strong one would keep its memory, and torch refuses to swap a tensor that
     has a weak one.
@@ -113,6 +119,9 @@ class Baseline:
             self._allowed = dict.fromkeys(counts, 0)  # these are no masks: it has loaded diverged weights
         still_there = {key: self._allowed[key] for _, key, _ in found if key in self._allowed}
         self._allowed = {**counts, **still_there}
+        for _, key, values in found:
+            if key in counts and counts[key] > self._allowed[key] and _is_masked(values):
+                self._allowed[key] = counts[key]  # as when a search prunes one of its choices
         return [parameter for parameter, key, _ in found if key in counts and counts[key] > self._allowed[key]]
 
     def was_finite(self, parameter: Any) -> bool:

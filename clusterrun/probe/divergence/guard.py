@@ -44,7 +44,7 @@ def install(state: ProbeState, torch: Any, observe: Observe, compiling: Callable
 
     def before_step(optimizer: Any, *_: Any) -> None:
         if not compiling():
-            observe(watch.before_step, optimizer)
+            observe(guard.before_step, optimizer)
 
     torch.optim.Optimizer.__init__ = initialise_and_note
     register = getattr(sys.modules.get("torch.optim.optimizer"), "register_optimizer_step_pre_hook", None)
@@ -79,6 +79,19 @@ class WeightGuard:
         self._state = state
         self._observe = observe
         self._writers: set[int] = set()  # the threads that are in a save which was let through
+        self._saved_to_memory = False
+
+    def before_step(self, optimizer: Any) -> None:
+        self.watch.before_step(optimizer)
+        if self._saved_to_memory:
+            self._saved_to_memory = False
+            self._name_the_file()
+
+    def _name_the_file(self) -> None:
+        """A checkpoint that was saved to memory, as Lightning's are, has been written to its file by the next step."""
+        path = self.checkpoints.newest()
+        if path and not self.checkpoints.was_loaded(path):
+            self._state.slot.write("last_checkpoint", f"{os.stat(path).st_ino} {path}")
 
     def forget(self) -> None:
         self.watch.forget()
@@ -107,6 +120,7 @@ class WeightGuard:
             return
         if isinstance(file, io.BytesIO):
             self.checkpoints.expect_copy(file.tell())
+            self._saved_to_memory = bool(self._state.slot.progress)
         else:
             self.checkpoints.add(os.fsdecode(file if isinstance(file, (str, bytes, os.PathLike)) else file.name))
 

@@ -54,6 +54,7 @@ class WeightWatch:
         self._backwards_at_step = NONE
         self._step_under_way = 0
         self._suspects = False
+        self._step_of_finite_save = NONE
 
     def optimizer_made(self, optimizer: Any) -> None:
         self._made.add(optimizer)
@@ -162,6 +163,7 @@ class WeightWatch:
 
     def drop_rolled_back(self) -> None:
         """For when the program saves finite weights: it has rolled back what a finished optimizer left behind."""
+        self._step_of_finite_save = self._step_under_way
         self.in_use = [weights for weights in self.in_use if weights.groups or not weights.spoiled]
         self.weigh_suspicion()
 
@@ -169,10 +171,17 @@ class WeightWatch:
         if self.is_on() and not self.certain:
             if device_settles(parameter for weights in self.in_use for parameter in weights.parameters()):
                 self.check_all()
+            if self.spoiled() and self._has_saved_another_training():
+                self._state.note("The program's last training diverged. It saved finite weights after that.")
+                self.in_use = []
             if self.spoiled():
                 self.publish("exit")
             else:
                 self.weigh_suspicion()
+
+    def _has_saved_another_training(self) -> bool:
+        """As a search over learning rates does, which ends with the largest and then saves the best."""
+        return bool(self._state.slot.later_optimizers) and self._step_of_finite_save == self._step_under_way
 
     def is_on(self) -> bool:
         return self._state.is_open and bool(self._state.slot.progress) and (self.stops or not self.certain)

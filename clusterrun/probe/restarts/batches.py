@@ -53,7 +53,7 @@ class BatchMeter:
         has_steps = bool(self._state.slot.optimizer_steps)
         if dataset != self._dataset and not has_steps:
             self._this_step.clear()  # whatever the program read before it began to train
-        self._look_back(dataset)
+        self._look_back(dataset, is_first=getattr(loader_iterator, "_num_yielded", 0) == 1)
         size = self._measure(loader_iterator, batch) if dataset else None
         if size:
             self._this_step.append(size)
@@ -78,13 +78,19 @@ class BatchMeter:
         if early and not self._taken:
             self._look_at_next_input()
 
-    def _look_back(self, dataset: int) -> None:
-        """The last batch is lost if memory ran out, and the program takes the next one without a backward pass."""
+    def _look_back(self, dataset: int, *, is_first: bool) -> None:
+        """The last batch is lost if memory ran out, and the program takes the next one without a backward pass.
+
+        A search for the batch size loses none: it begins again, with the first batch of a loader.
+        """
         slot = self._state.slot
         is_for_training = dataset and (dataset in self._trained_on or not slot.backwards)
+        ran_out = self._state.oom_signs != self._oom_signs
         if slot.backwards != self._backwards:
             self._trained_on.add(self._dataset)
-        elif self._state.oom_signs != self._oom_signs and dataset == self._dataset and is_for_training:
+        elif ran_out and is_first:
+            self._this_step.clear()
+        elif ran_out and dataset == self._dataset and is_for_training:
             slot.lost_batches += 1
             if slot.oom_errors == self._oom_errors:
                 slot.oom_errors += 1  # errno was the only sign, and the lost batch bears it out

@@ -9,9 +9,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import json
 import os
 import sys
-import time
 import zlib
 from collections.abc import Mapping
 from typing import Any, Callable, Iterator
@@ -19,13 +19,14 @@ from typing import Any, Callable, Iterator
 from ..imports import after_import
 from ..measurements import START_STEPS
 from ..state import ProbeState
+from .held_saves import HeldSaves
 
-HOLD_VARIABLE = "CLUSTERRUN_CHECKPOINT_HOLD"  # set where a save must wait until the start has been judged
 WEIGHTS = "weights"
 OTHER = "other"
 
-_LONGEST_HOLD_SECONDS = 60
 _SAMPLE_BYTES = 4096
+_BYTES_OF_A_TENSOR = 64
+_MOST_SAMPLED_TENSORS = 2000
 _MOST_OTHER_FILES = 4  # a data set may load one for each sample
 _LIST_BYTES = 4000
 
@@ -42,15 +43,15 @@ class _Files:
     def __init__(self, state: ProbeState, torch: Any) -> None:
         self._state = state
         self._module_type = torch.nn.Module
-        self._holds = bool(os.environ.get(HOLD_VARIABLE))
         self._other_files = 0
         self.guard = state.weight_guard
+        self.held = HeldSaves(state)
 
     @contextlib.contextmanager
     def saving(self, target: Any, contents: Any = None) -> Iterator[None]:
         """Around the writing of a file. Without `contents` it is taken to hold weights."""
         slot = self._state.slot
-        self.wait_until_saves_are_allowed()
+        self.held.before_writing(_path_of(target))
         holds_weights = True
         with contextlib.suppress(Exception):
             holds_weights = contents is None or self._holds_weights(contents)
@@ -64,26 +65,20 @@ class _Files:
         with contextlib.suppress(Exception):
             self._note_save(target, contents)
 
-    def wait_until_saves_are_allowed(self) -> None:
-        """After a time limit, a program that has started over must not write over the checkpoint that it ignored."""
-        slot = self._state.slot
-        if not (self._holds and self._state.is_open and slot.progress):
-            return
-        give_up = time.monotonic() + _LONGEST_HOLD_SECONDS
-        while not slot.saves_allowed and time.monotonic() < give_up:
-            slot.save_held = 1
-            time.sleep(0.02)
-        self._holds = False
-
     def loaded(self, source: Any, contents: Any = None) -> None:
         """After the reading of a file. Without `contents` it is taken to hold weights."""
         slot = self._state.slot
         slot.loads += 1
-        if slot.rank > 0 or slot.steps >= START_STEPS or slot.checkpoints_saved or self._state.in_loader:
+        if slot.steps >= START_STEPS or slot.checkpoints_saved or self._state.in_loader:
             return
         with contextlib.suppress(Exception):
             path = _path_of(source)
+            if path:
+                self.held.loaded(path)
+            if slot.rank > 0:
+                return
             kind = WEIGHTS if contents is None or self._holds_weights(contents) else OTHER
+            self._state.loads_of_weights += kind == WEIGHTS
             self._other_files += kind == OTHER
             if path and kind == WEIGHTS:
                 self.guard.checkpoints.add_loaded(path)
@@ -135,14 +130,25 @@ def _path_of(file: Any) -> str:
 
 
 def _fingerprint(path: str) -> str:
-    """The size, and a checksum of five samples. The end of torch's format holds checksums of all the rest."""
+    """The size, and a checksum of some samples. The end of torch's format holds checksums of all the rest."""
     if os.path.isdir(path):
         path = os.path.join(path, ".metadata")  # torch.distributed.checkpoint's index, with an id for each save
     with open(path, "rb") as file:
         size = os.fstat(file.fileno()).st_size
         last = max(0, size - _SAMPLE_BYTES)
         samples = b"".join(os.pread(file.fileno(), _SAMPLE_BYTES, last * quarter // 4) for quarter in range(5))
+        if samples[8:9] == b"{":
+            samples += _end_of_each_tensor(file)
     return f"{size:x}-{zlib.crc32(samples):08x}"
+
+
+def _end_of_each_tensor(file: Any) -> bytes:
+    """Of a safetensors file, which has no checksums. Fine-tuning may change only one small tensor of many."""
+    header_bytes = int.from_bytes(file.read(8), "little")
+    tensors = json.loads(file.read(header_bytes))
+    ends = sorted(8 + header_bytes + each["data_offsets"][1] for each in tensors.values() if "data_offsets" in each)
+    sampled = ends[:: 1 + len(ends) // _MOST_SAMPLED_TENSORS]
+    return b"".join(os.pread(file.fileno(), _BYTES_OF_A_TENSOR, max(0, end - _BYTES_OF_A_TENSOR)) for end in sampled)
 
 
 def _wrap_save(files: _Files, torch: Any) -> Callable[..., Any]:
@@ -218,7 +224,7 @@ def _wrap_distributed_checkpoint(files: _Files) -> None:
 
     @functools.wraps(prepare)
     def prepare_when_allowed(self: Any, *args: Any, **kwargs: Any) -> Any:
-        files.wait_until_saves_are_allowed()
+        files.held.before_writing(_path_of(getattr(self, "path", None)))
         files.guard.before_save()
         return prepare(self, *args, **kwargs)
 

@@ -25,6 +25,15 @@ class FirstStep:
         self._torch = torch
         self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._loads_when_described: int | None = None
+        self._loads_of_weights_when_described = 0
+        self._has_loaded_a_state = False
+
+    def state_loaded(self) -> None:
+        """After an optimizer's `load_state_dict`."""
+        self._has_loaded_a_state = True
+        slot = self._state.slot
+        if slot.optimizer_steps >= START_STEPS:
+            slot.later_optimizers += 1  # training begins anew, as after steps that only warm the kernels up
 
     def before_step(self, optimizer: Any) -> None:
         slot = self._state.slot
@@ -34,8 +43,11 @@ class FirstStep:
                 slot.later_optimizers += 1  # another stage or fold
         # Some libraries step once without gradients to make the optimizer's state, and load a checkpoint after that.
         loaded_since = slot.loads != self._loads_when_described and not slot.optimizer_steps_with_gradients
-        if self._loads_when_described is None or loaded_since:
+        # Others make a few true steps to warm up.
+        loaded_weights_since = self._state.loads_of_weights != self._loads_of_weights_when_described
+        if self._loads_when_described is None or loaded_since or loaded_weights_since:
             self._loads_when_described = slot.loads
+            self._loads_of_weights_when_described = self._state.loads_of_weights
             if slot.rank <= 0:
                 with contextlib.suppress(Exception):  # a kind of tensor that can't be read so leaves the start unknown
                     slot.write("first_steps", json.dumps(self._describe(optimizer)) + "\n")
@@ -47,16 +59,21 @@ class FirstStep:
             "seed": str(self._torch.initial_seed()),
             "weights": zlib.crc32(repr([_first_values(each) for each in sampled]).encode()),
             "writes": sum(each._version for each in parameters),  # torch counts each change in place, such as a load
-            "optimizer_restored": any(_has_history(state) for state in optimizer.state.values()),
+            "optimizer_restored": any(map(self._has_history, optimizer.state.values())) and self._is_not_its_own(),
         }
+
+    def _has_history(self, state: Any) -> bool:
+        """Some optimizers make their state at once: a step count of 0, a flag, or a copy of the weights."""
+        if "step" in state:
+            return float(state["step"]) > 0
+        return self._has_loaded_a_state and any(isinstance(value, self._torch.Tensor) for value in state.values())
+
+    def _is_not_its_own(self) -> bool:
+        """Whether an optimizer's history can't just be that of the steps which this process has made."""
+        return self._has_loaded_a_state or not self._state.slot.optimizer_steps_with_gradients
 
 
 def _first_values(parameter: Any) -> list[float]:
     local = getattr(parameter, "_local_tensor", parameter).detach()  # of a sharded one, this rank's part
     values: list[float] = local.as_strided((min(_SAMPLED_VALUES, local.numel()),), (1,)).tolist()
     return values
-
-
-def _has_history(state: Any) -> bool:
-    """Some optimizers make their state at once, with a step count of 0."""
-    return bool(state) and float(state.get("step", 1)) > 0

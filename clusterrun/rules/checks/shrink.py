@@ -51,8 +51,11 @@ def judge_shrink(before: Attempt, asked: Batch, seen: Observations, *, ended: bo
     old_passes = old.passes_in_a_step or before.batch.accumulation
     old_batches = old.batches_in_a_step or before.batch.accumulation
     figures = f"{_describe(new, new.passes_in_a_step)}, against {_describe(old, old.passes_in_a_step)} before"
+    # A loader that fetches ahead, as Accelerate's does, gives the first step a batch too many.
+    few_steps = min(old.steps, new.steps) < _ENOUGH_STEPS
     if not size_took:
-        changed = bool(new.steps) and new.batches_in_a_step != old_batches
+        more_in_a_step = new.passes_in_a_step != old_passes if few_steps else new.batches_in_a_step != old_batches
+        changed = bool(new.steps) and more_in_a_step
         return ShrinkEffect(False, accumulation_ignored=False, effective_changed=changed, seen=figures)
     if asked.accumulation == before.batch.accumulation:
         return ShrinkEffect(True, accumulation_ignored=False, effective_changed=True, seen=figures)
@@ -61,7 +64,9 @@ def judge_shrink(before: Attempt, asked: Batch, seen: Observations, *, ended: bo
     if is_dynamic or new.samples == old.samples:
         same = new.passes_in_a_step * before.batch.accumulation == old_passes * asked.accumulation
     else:
-        same = new.samples * new.batches_in_a_step == old.samples * old_batches
+        same_by_batches = new.samples * new.batches_in_a_step == old.samples * old_batches
+        same_by_passes = new.samples * new.passes_in_a_step == old.samples * old_passes
+        same = same_by_batches or (few_steps and same_by_passes)
     if same:
         return ShrinkEffect(True, accumulation_ignored=False, effective_changed=False, seen=figures)
     if new.steps < _ENOUGH_STEPS:
@@ -78,6 +83,8 @@ def _fixed_size_took(old: SeenBatches, new: SeenBatches, old_batch: Batch) -> bo
         return None
     # The same count. It settles the matter if it is known to be a count of samples, and not some other dimension.
     elements = new.elements / old.elements if old.elements else 1.0
+    if elements <= _FELL and not new.samples_declared:  # as with time first, and as many frames as samples before
+        return None if new.elements_vary and old.samples == old_batch.size else True
     if old.samples == old_batch.size or (new.samples_declared and new.samples > 1 and new.elements_vary):
         return False
     if elements <= _FELL:

@@ -39,6 +39,8 @@ def judge_start(seen: Observations, resumed_position: int | None, earlier: Seque
     if resumed_position:
         return Start(False, _name(new_files or _weights_read(seen)))
     if new_files and not same_weights:
+        if seen.first_step and first.first_step and not restored and seen.first_position == first.first_position:
+            return Start(restored_unseen=True)  # another seed gives other weights too, if no key of the file matched
         # Of a run that an older release began, it isn't known what the first attempt read.
         return Start(False if first.ranks or first.first_position is not None else None, _name(new_files))
     if trained[0].start.foreign and not has_checkpoint and not restored:

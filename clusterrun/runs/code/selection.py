@@ -189,7 +189,8 @@ def _candidates(plan: Plan, lines: _JobLines) -> Iterator[tuple[str, int]]:
         except OSError:
             continue
         is_data = status.st_size > LARGEST_COMPARED_BYTES or code_files.is_data(name_of(path.parent).lstrip("/"))
-        if stat.S_ISREG(status.st_mode) and not (name.endswith(code_files.JSON) and is_data):
+        is_left_out = name.endswith(code_files.JSON) and (is_data or code_files.holds_results(name))
+        if stat.S_ISREG(status.st_mode) and not is_left_out:
             yield name, status.st_size
 
 

@@ -49,6 +49,12 @@ def unserved_files(run: RunDir, attempt: int) -> list[str]:
     return [os.fsdecode(mark.read_bytes()) for mark in run.attempt(attempt).changed_code.glob("*")]
 
 
+def overwritten_files(run: RunDir, attempt: int) -> dict[Path, Path]:
+    """The files that changed after the snapshot and were then written by the attempt, each with the version between."""
+    folder = run.attempt(attempt).path / index.OVERWRITTEN_FOLDER
+    return {"/" / kept.relative_to(folder): kept for kept in folder.rglob("*") if kept.is_file()}
+
+
 def _copy(folder: CodeDir, code: Code) -> None:
     copies: dict[str, str] = {}
     scripts: dict[str, str] = {}

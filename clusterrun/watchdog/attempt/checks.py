@@ -7,10 +7,9 @@ diagnosis, and the attempt is ended for it.
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 
 from clusterrun.records import events
 from clusterrun.records.attempt import Diagnosis, Outcome
@@ -22,13 +21,14 @@ from clusterrun.records.observations import Observations, ShrinkEffect, Start
 from clusterrun.rules.checks.shrink import judge_shrink, unchecked_shrink
 from clusterrun.rules.checks.start import judge_start, must_resume, start_is_over
 from clusterrun.rules.checks.training import losing_batches, split_world, unused_ranks
-from clusterrun.rules.checks.wording import checkpoint_of, describe_shrink, describe_start, resume_lines
+from clusterrun.rules.checks.wording import describe_shrink, describe_start, resume_lines
 from clusterrun.rules.observing import observe
 from clusterrun.rules.progress import highest
 from clusterrun.rules.recovery import Situation, decide
 from clusterrun.runs.plans import recovery_policy
 from clusterrun.spec.plan import Plan
 from clusterrun.spec.shell.placeholders import option_with
+from clusterrun.watchdog.attempt.ignored_checkpoint import discard_copies, last_saved, put_back
 from clusterrun.watchdog.attempt.launching import workdir
 from clusterrun.watchdog.attempt.workers import Workers
 from clusterrun.watchdog.owned_journal import OwnedJournal
@@ -105,7 +105,10 @@ class Checks:
             self.start = start
         self._start_judged = True
 
+        folder = self._journal.run.attempt(self._attempt.number)
         if self.start.started_over and must_resume(self._since_resume):
+            for sentence in put_back(folder):
+                self._tell(sentence)
             ignored, remedy = self._ignored_checkpoint()
             return Diagnosis(
                 Cause.ERROR,
@@ -114,24 +117,22 @@ class Checks:
                 stop_reason="the program starts over in each allocation, so it can never finish",
                 advice=remedy if ignored else "Have the program save and load checkpoints, or raise resources.time.",
             )
-        if not ended:
+        if not (ended or self._workers.orders.saves_allowed):
             self._workers.order(saves_allowed=True)
+            discard_copies(folder)
         return None
 
     def _ignored_checkpoint(self) -> tuple[str, str]:
         """The run's latest checkpoint, and how to make the program take it. Empty where none is known."""
         if self._attempt.checkpoint:
             return self._attempt.checkpoint, "Check that resume.args has the program's own option for a checkpoint."
-        for attempt in reversed(self._earlier):
-            observed = attempt.outcome.observed
-            if observed.last_checkpoint:
-                saved = _find_again(Path(observed.last_checkpoint), observed.last_checkpoint_inode)
-                checkpoint = checkpoint_of(PurePosixPath(saved))
-                if self._job.resume:
-                    return str(checkpoint), f"resume.glob, {self._job.resume.glob}, does not match it."
-                folders = PurePosixPath(workdir(self._job).resolve()), PurePosixPath(self._journal.run.path)
-                return str(checkpoint), resume_lines(checkpoint, *folders)
-        return "", ""
+        checkpoint = last_saved(self._earlier)
+        if checkpoint is None:
+            return "", ""
+        if self._job.resume:
+            return str(checkpoint), f"resume.glob, {self._job.resume.glob}, does not match it."
+        folders = PurePosixPath(workdir(self._job).resolve()), PurePosixPath(self._journal.run.path)
+        return str(checkpoint), resume_lines(checkpoint, *folders)
 
     # The batch
 
@@ -204,16 +205,3 @@ class Checks:
     def _tell(self, text: str) -> None:
         if text not in self._told and self._journal.remark(events.Note(text)):
             self._told.add(text)
-
-
-def _find_again(saved: Path, inode: int) -> Path:
-    """A program often writes under a temporary name, and then renames the file or its folder."""
-    with contextlib.suppress(OSError):
-        if saved.exists():
-            return saved
-        if saved.parent.exists():
-            candidates = list(saved.parent.iterdir())
-        else:
-            candidates = [folder / saved.name for folder in saved.parent.parent.iterdir()]
-        return next((each for each in candidates if each.exists() and each.stat().st_ino == inode), saved)
-    return saved

@@ -6,13 +6,13 @@ import math
 import os
 import secrets
 import shutil
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from clusterrun.backends.slurm.sbatch_input import TO_REACH_SLURM
 from clusterrun.errors import BadInput
 from clusterrun.probe.code.index import CHANGED_VARIABLE, INDEX_VARIABLE, WRITTEN_VARIABLE
 from clusterrun.probe.divergence.guard import ON_NAN_VARIABLE
-from clusterrun.probe.restarts.checkpoint_files import HOLD_VARIABLE
+from clusterrun.probe.restarts.held_saves import HOLD_VARIABLE, LAST_CHECKPOINT_VARIABLE
 from clusterrun.records.batch import Batch
 from clusterrun.runs.layout import RunDir
 from clusterrun.runs.live.orders import Launch
@@ -62,8 +62,9 @@ def launch_for(
     port: int,
     checkpoint: FoundCheckpoint | None,
     holds_saves: bool = False,
+    last_saved: PurePosixPath | None = None,
 ) -> Launch:
-    """With `holds_saves`, the program's first save waits until the supervisor has seen that it resumed."""
+    """With `holds_saves`, the program can't destroy a checkpoint, such as `last_saved`, until its start is judged."""
     job = plan.job
     watchdog = job.watchdog
     deadlines = (watchdog.step_timeout or math.inf, watchdog.pause_timeout, watchdog.startup_timeout)
@@ -81,7 +82,8 @@ def launch_for(
         "CLUSTERRUN_CHECKPOINT_DIR": run.checkpoints,
         "CLUSTERRUN_CHECKPOINT_EVERY_STEPS": job.checkpoint.every_steps,
         "CLUSTERRUN_CHECKPOINT_EVERY_SECONDS": every_seconds,
-        HOLD_VARIABLE: "1" if holds_saves else None,
+        HOLD_VARIABLE: run.attempt(attempt).held_checkpoints if holds_saves else None,
+        LAST_CHECKPOINT_VARIABLE: last_saved if holds_saves else None,
         "CLUSTERRUN_CHECKPOINT_KEEP": job.checkpoint.keep,
         "CLUSTERRUN_GROUP_TIMEOUT_SECONDS": math.ceil(longest_wait + job.checkpoint.timeout + 600),
         ON_NAN_VARIABLE: "stop" if job.recovery.stops_on_nan else "report",
