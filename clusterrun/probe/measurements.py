@@ -100,9 +100,7 @@ STORED = (
     Measurement("optimizer_steps_with_gradients"),
     Measurement("oom_errors", Combine.SUM),  # each one, where `ooms` has one for all between two steps
     Measurement("lost_batches", Combine.SUM),
-    Measurement(
-        "later_optimizers", Combine.SUM
-    ),  # those that began, or were reset, long after the program's first step
+    Measurement("later_optimizers", Combine.SUM),  # those begun or reset long after the program's first step
     Measurement("checkpoints_saved", Combine.SUM),  # saves of weights since training began
     Measurement("save_held", Combine.HIGHEST),
     Measurement("saves_allowed"),  # written by the worker
