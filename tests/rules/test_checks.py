@@ -144,10 +144,18 @@ def test_more_than_a_few_lost_batches_and_over_one_percent(lost, trained, too_ma
     [
         ("/work/exp/epoch=3-loss=0.27.ckpt", "exp/epoch=*-loss=*.ckpt"),
         ("/work/out/checkpoint-500/optimizer.pt", "out/checkpoint-*"),
+        ("/work/more_steps_v2/last.pt", "more_steps_v2/last.pt"),
         ("/work/runs/a/last.pt", "{run_dir}/last.pt"),
         ("/scratch/x[1]/ckpt_7.pt", "/scratch/x[[]1]/ckpt_*.pt"),
     ],
 )
 def test_the_lines_to_paste(saved, glob):
-    lines = resume_lines(checkpoint_of(PurePosixPath(saved)), PurePosixPath("/work"), PurePosixPath("/work/runs/a"))
+    folders = PurePosixPath("/work"), PurePosixPath("/work/runs/a")
+    lines = resume_lines(checkpoint_of(PurePosixPath(saved), *folders), *folders)
     assert lines.endswith(f'resume: {{glob: "{glob}", args: "--resume {{checkpoint}}"}}')
+
+
+@pytest.mark.parametrize("folder", ["/exp/epoch100/step2", "/exp/epoch100", "/runs/iter-3"])
+def test_a_folder_that_holds_the_job_is_no_checkpoint_whatever_its_name(folder):
+    saved = PurePosixPath(folder, "last.pt")
+    assert checkpoint_of(saved, PurePosixPath("/exp/epoch100/step2"), PurePosixPath("/runs/iter-3")) == saved

@@ -22,18 +22,20 @@ def describe_start(attempt: int, start: Start, ignored: str, remedy: str) -> str
     return ""
 
 
-def checkpoint_of(file: PurePosixPath) -> PurePosixPath:
+def checkpoint_of(file: PurePosixPath, workdir: PurePosixPath, run_dir: PurePosixPath) -> PurePosixPath:
     """The checkpoint that a saved file belongs to: itself, or its folder if only that has a number in its name."""
-    in_a_numbered_folder = re.search(r"(?i)(ckpt|checkpoint|step|epoch|iter).*\d", file.parent.name)
+    if workdir.is_relative_to(file.parent) or run_dir.is_relative_to(file.parent):
+        return file  # these folders were there before the training, whatever their names
+    in_a_numbered_folder = re.search(r"(?i)(ckpt|checkpoint|step|epoch|iter)[-_+=.]?\d", file.parent.name)
     return file.parent if in_a_numbered_folder and not re.search(r"\d", file.stem) else file
 
 
 def resume_lines(checkpoint: PurePosixPath, workdir: PurePosixPath, run_dir: PurePosixPath) -> str:
     """The advice to add `resume:`, with a glob that matches this checkpoint and its successors."""
     folder = str(checkpoint.parent)
-    if checkpoint.is_relative_to(run_dir):
+    if checkpoint.parent.is_relative_to(run_dir):
         folder = str("{run_dir}" / checkpoint.parent.relative_to(run_dir))
-    elif checkpoint.is_relative_to(workdir):
+    elif checkpoint.parent.is_relative_to(workdir):
         folder = str(checkpoint.parent.relative_to(workdir))
     name = re.sub(r"\d+([-.+]\d+)*", "*", checkpoint.name)
     glob = json.dumps(str(PurePosixPath(folder, name)).replace("[", "[[]"), ensure_ascii=False)

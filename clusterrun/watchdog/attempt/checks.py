@@ -21,7 +21,7 @@ from clusterrun.records.observations import Observations, ShrinkEffect, Start
 from clusterrun.rules.checks.shrink import judge_shrink, unchecked_shrink
 from clusterrun.rules.checks.start import judge_start, must_resume, start_is_over
 from clusterrun.rules.checks.training import losing_batches, split_world, unused_ranks
-from clusterrun.rules.checks.wording import describe_shrink, describe_start, resume_lines
+from clusterrun.rules.checks.wording import checkpoint_of, describe_shrink, describe_start, resume_lines
 from clusterrun.rules.observing import observe
 from clusterrun.rules.progress import highest
 from clusterrun.rules.recovery import Situation, decide
@@ -126,12 +126,13 @@ class Checks:
         """The run's latest checkpoint, and how to make the program take it. Empty where none is known."""
         if self._attempt.checkpoint:
             return self._attempt.checkpoint, "Check that resume.args has the program's own option for a checkpoint."
-        checkpoint = last_saved(self._earlier)
-        if checkpoint is None:
+        saved = last_saved(self._earlier)
+        if saved is None:
             return "", ""
+        folders = PurePosixPath(workdir(self._job).resolve()), PurePosixPath(self._journal.run.path)
+        checkpoint = checkpoint_of(saved, *folders)
         if self._job.resume:
             return str(checkpoint), f"resume.glob, {self._job.resume.glob}, does not match it."
-        folders = PurePosixPath(workdir(self._job).resolve()), PurePosixPath(self._journal.run.path)
         return str(checkpoint), resume_lines(checkpoint, *folders)
 
     # The batch

@@ -9,17 +9,15 @@ from pathlib import Path, PurePosixPath
 
 from clusterrun.probe.restarts.held_saves import PARTIAL_SUFFIX
 from clusterrun.records.attempt import Attempt
-from clusterrun.rules.checks.wording import checkpoint_of
 from clusterrun.runs.layout import AttemptDir
 
 
 def last_saved(attempts: Sequence[Attempt]) -> PurePosixPath | None:
-    """The latest checkpoint that one of these was seen to save."""
+    """The latest checkpoint file that one of these was seen to save."""
     for attempt in reversed(attempts):
         observed = attempt.outcome.observed
         if observed.last_checkpoint:
-            saved = _find_again(Path(observed.last_checkpoint), observed.last_checkpoint_inode)
-            return checkpoint_of(PurePosixPath(saved))
+            return PurePosixPath(_find_again(Path(observed.last_checkpoint), observed.last_checkpoint_inode))
     return None
 
 
