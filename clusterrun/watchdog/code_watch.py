@@ -10,7 +10,7 @@ from clusterrun.errors import BadInput
 from clusterrun.records import events
 from clusterrun.records.events import Event
 from clusterrun.rules.shell_use import may_write
-from clusterrun.runs.code.store import overwritten_files, unserved_files
+from clusterrun.runs.code.store import unserved_files
 from clusterrun.runs.provenance import Provenance, changed_files, describe_changes, digest, listed, read_provenance
 from clusterrun.watchdog.owned_journal import OwnedJournal, RunLost
 
@@ -60,7 +60,6 @@ class CodeWatch:
             self._journal.remark(events.Note(text))
         workdir = Path(provenance.workdir).resolve()
         told: dict[str, str] = {}
-        told_overwritten: set[Path] = set()
         while True:
             is_last_look = ended.is_set()
             for path in map(Path, filter(None, unserved_files(self._journal.run, attempt))):
@@ -70,10 +69,6 @@ class CodeWatch:
             if unserved != told:
                 told = dict(unserved)
                 self._record(attempt, told, f"The snapshot does not cover that, so attempt {attempt} has the new code.")
-            for path, kept in overwritten_files(self._journal.run, attempt).items():
-                text = f"The program wrote over {path}, which had changed since the snapshot. That version is {kept}."
-                if path not in told_overwritten and self._journal.remark(events.Note(text)):
-                    told_overwritten.add(path)
             if is_last_look:
                 return
             ended.wait(_LOOK_SECONDS)

@@ -7,6 +7,7 @@ diagnosis, and the attempt is ended for it.
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import PurePosixPath
@@ -25,6 +26,7 @@ from clusterrun.rules.checks.wording import checkpoint_of, describe_shrink, desc
 from clusterrun.rules.observing import observe
 from clusterrun.rules.progress import highest
 from clusterrun.rules.recovery import Situation, decide
+from clusterrun.runs.code.store import overwritten_files
 from clusterrun.runs.plans import recovery_policy
 from clusterrun.spec.plan import Plan
 from clusterrun.spec.shell.placeholders import option_with
@@ -69,6 +71,7 @@ class Checks:
 
     def at_the_end(self, diagnosis: Diagnosis | None) -> Diagnosis | None:
         """The attempt's diagnosis, in the light of what its last heartbeats show."""
+        self._tell_of_overwritten_files()
         ranks = self._workers.ranks
         found = self._look(ranks, ended=True)
         if found is None:
@@ -202,6 +205,14 @@ class Checks:
             self._tell(f"The program keeps losing training batches to caught OOMs. {_NO_SHRINK} {decision.reason}.")
             return None
         return diagnosis
+
+    # Notes
+
+    def _tell_of_overwritten_files(self) -> None:
+        with contextlib.suppress(OSError):
+            for path, kept in overwritten_files(self._journal.run, self._attempt.number).items():
+                lost = f"The program wrote over {path}, which had changed since the snapshot."
+                self._tell(f"{lost} That version is {kept}.")
 
     def _tell(self, text: str) -> None:
         if text not in self._told and self._journal.remark(events.Note(text)):
