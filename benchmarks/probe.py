@@ -22,7 +22,8 @@ def measure(folder: Path, repeats: int) -> Iterator[Figure]:
     # NumPy's idle threads would pass for the sampler.
     complete(submit(folder, program("probed", 3 * repeats, *DEPTHS), ranks=1, env={"OPENBLAS_NUM_THREADS": 1}))
     found = json.loads((folder / "probe.json").read_text())
-    yield Figure("The probe, in a step of 10 ms", "a million weights", found["paced_percent"], "%", 1)
+    for wait, percents in found["paced_percent"].items():
+        yield Figure("The probe, in a step of 10 ms", wait, percents, "%", 1)
     for name, (what, unit, target) in FIGURES.items():
         for layers, each in found["by_depth"].items():
             yield Figure(what, f"{layers} layers", [one[name] for one in each], unit, target)

@@ -5,6 +5,7 @@ probed.py REPEATS LAYERS...
 
 import itertools
 import json
+import os
 import random
 import sys
 import time
@@ -21,7 +22,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 SECONDS_A_REPEAT = 1.5
 PACED_SECONDS = 0.01
 STEPS_A_BLOCK = 20
-BLOCKS_A_REPEAT = 5
+BLOCKS_A_REPEAT = 12
 HOOKED = torch.autograd.backward, _BaseDataLoaderIter.__next__, dict(optimizer_hooks), dict(hooks_before_step)
 BARE = HOOKED[0].__wrapped__, HOOKED[1].__wrapped__, {}, {}
 
@@ -82,23 +83,31 @@ def repeat(step: Callable[[], None]) -> dict[str, float]:
     }
 
 
-def paced_block(step: Callable[[], None], hooked: bool) -> float:
-    """The processor time of steps that each wait out the rest of 10 ms, as for a GPU."""
+def spin(seconds: float) -> None:
+    """Wait without the GIL and without leaving the core, as CUDA does by default."""
+    end = time.monotonic() + seconds
+    while time.monotonic() < end:
+        os.getcwd()  # a short call that gives up the GIL
+
+
+def paced_block(step: Callable[[], None], wait: Callable[[float], None], hooked: bool) -> float:
+    """The processor time of steps that each `wait` out the rest of 10 ms. The waiting is not counted."""
     set_hooks(hooked)
-    began = time.thread_time()
+    seconds = 0.0
     for _ in range(STEPS_A_BLOCK):
-        end = time.monotonic() + PACED_SECONDS
+        end, began = time.monotonic() + PACED_SECONDS, time.thread_time()
         step()
-        time.sleep(max(0, end - time.monotonic()))
-    return time.thread_time() - began
+        seconds += time.thread_time() - began
+        wait(max(0, end - time.monotonic()))
+    return seconds
 
 
-def percent_of_a_paced_step(step: Callable[[], None]) -> float:
+def percent_of_a_paced_step(step: Callable[[], None], wait: Callable[[float], None]) -> float:
     """From totals, since a median would leave out what only some steps pay: the reading of all the weights."""
     began, others_before = time.monotonic(), time.process_time() - time.thread_time()
     hook_seconds = 0.0
     for _ in range(BLOCKS_A_REPEAT):
-        seconds = {hooked: paced_block(step, hooked) for hooked in random.sample([True, False], 2)}
+        seconds = {hooked: paced_block(step, wait, hooked) for hooked in random.sample([True, False], 2)}
         hook_seconds += seconds[True] - seconds[False]
     sampler_seconds = time.process_time() - time.thread_time() - others_before
     hooked_seconds = BLOCKS_A_REPEAT * STEPS_A_BLOCK * PACED_SECONDS
@@ -107,5 +116,8 @@ def percent_of_a_paced_step(step: Callable[[], None]) -> float:
 
 repeats, *depths = map(int, sys.argv[1:])
 by_depth = {layers: [repeat(step) for step in [stepper(layers)] * repeats] for layers in depths}
-paced = [percent_of_a_paced_step(step) for step in [stepper(2, idle_weights=1_000_000)] * repeats]
+paced = {
+    name: [percent_of_a_paced_step(step, wait) for step in [stepper(2, idle_weights=1_000_000)] * repeats]
+    for name, wait in {"the core stays busy": spin, "the core sleeps": time.sleep}.items()
+}
 Path("probe.json").write_text(json.dumps({"by_depth": by_depth, "paced_percent": paced}))

@@ -41,7 +41,7 @@ def _install(state: ProbeState, torch: Any) -> None:
     first_step = FirstStep(state, torch)
     hooks: list[Callable[..., Any]] = [
         _count_backwards(state, torch, compiling),
-        _describe_first_step(first_step, compiling),
+        _look_before_steps(state, first_step, compiling),
         _note_loaded_states(first_step, torch),
         _count_optimizer_steps(state, meter, compiling),
         _count_batches(state, meter, torch, compiling),
@@ -127,10 +127,16 @@ def _count_backwards(state: ProbeState, torch: Any, compiling: Callable[[], bool
     return backward
 
 
-def _describe_first_step(first_step: FirstStep, compiling: Callable[[], bool]) -> Callable[..., Any]:
+def _look_before_steps(state: ProbeState, first_step: FirstStep, compiling: Callable[[], bool]) -> Callable[..., Any]:
+    def look(optimizer: Any) -> None:
+        try:
+            first_step.before_step(optimizer)
+        finally:
+            state.weight_guard.before_step(optimizer)
+
     def before_step(optimizer: Any, *_: Any) -> None:
         if not compiling():
-            _observe(first_step.before_step, optimizer)
+            _observe(look, optimizer)
 
     register = getattr(sys.modules.get("torch.optim.optimizer"), "register_optimizer_step_pre_hook", None)
     if register:
@@ -172,7 +178,7 @@ def _count_optimizer_steps(state: ProbeState, meter: BatchMeter, compiling: Call
         if compiling():
             return
         slot = state.slot
-        if not slot.steps and _only_makes_state():
+        if not counted_at and not slot.steps and _only_makes_state():
             return
         # Two optimizers that follow one backward pass make one step.
         if slot.backwards_begun != counted_at or not counted_at:

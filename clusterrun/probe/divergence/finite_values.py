@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import math
 import sys
-import threading
 import time
 from collections.abc import Mapping
 from typing import Any, Iterable, Iterator
 
-_PIECE_VALUES = 2**24  # bounds the memory that a count takes
+_GPU_PIECE_VALUES = 2**24  # bounds the memory that a count takes
 _SERIAL_VALUES = 2**15  # torch starts no threads for so few
 _MOST_DEPTH = 8
 _SETTLE_SECONDS = 10
@@ -50,9 +49,8 @@ def _is_masked(values: Any) -> bool:
 
 
 def _pieces(values: Any) -> Iterable[Any]:
-    # On another thread torch would start a new pool, and abort the process if memory is too short for one.
-    serial = not values.is_cuda and threading.get_ident() != threading.main_thread().ident
-    size = _SERIAL_VALUES if serial else _PIECE_VALUES
+    # Torch's threads spin for milliseconds after their work, and it aborts if memory is too short to start them.
+    size = _GPU_PIECE_VALUES if values.is_cuda else _SERIAL_VALUES
     if values.numel() <= size:
         return (values,)
     if values.is_contiguous():

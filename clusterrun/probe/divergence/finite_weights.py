@@ -1,7 +1,7 @@
 """Follows whether one optimizer's parameters are finite, and since which step they are not.
 
 Reading all of them takes long in a large model, so the caller says when there is time for it. In between, one value is
-read in each step: a non-finite loss spoils nearly all weights at once, so that value dates most divergences.
+read in each step: the sentinel.
 
 On a GPU, both readings are queued behind the program's own work, and looked at in a later step. The host waits only for
 the first reading, and to confirm one that was not finite.
@@ -9,15 +9,13 @@ the first reading, and to confirm one that was not finite.
 
 from __future__ import annotations
 
-import collections
-import math
 import time
 from typing import Any, NamedTuple
 
 from .finite_values import Baseline, readable
+from .sentinel import Sentinel
 
 _GPU_BYTES_PER_SECOND = 500e9  # a cautious guess, to charge a queued reading for its time on the device
-_REMEMBERED_STEPS = 1024
 
 
 class Spoiled(NamedTuple):
@@ -44,8 +42,7 @@ class OptimizerWeights:
         self._torch = torch
         self._baseline = Baseline()
         self._finite_step: int | None = None
-        self._sentinel: tuple[int, int] | None = None  # its group, and its place in that
-        self._sentinel_copies: collections.deque[tuple[int, Any]] = collections.deque(maxlen=_REMEMBERED_STEPS)
+        self._sentinel = Sentinel(torch)
         self._witness: Any = None
         self._queued: _QueuedReading | None = None
 
@@ -60,7 +57,7 @@ class OptimizerWeights:
 
     def follow(self, has_time: bool) -> float:
         """For each step. Returns the seconds of work that it has left for the GPU."""
-        looks_finite = self._read_sentinel()
+        looks_finite = self._sentinel.read(self.groups, self.step)
         if self._queued is not None:
             if all(event.query() for event in self._queued.events):
                 self._collect(self._queued)
@@ -86,10 +83,11 @@ class OptimizerWeights:
         elif self.spoiled:
             self.spoiled = self.spoiled._replace(shapes=shapes)
         else:
-            self.spoiled = Spoiled(self._first_spoiled_step(), self._finite_step, time.monotonic(), shapes)
+            first_step = self._sentinel.first_spoiled_step(self.step)
+            self.spoiled = Spoiled(first_step, self._finite_step, time.monotonic(), shapes)
         self._queued = None
-        self._sentinel_copies.clear()
-        if len(parameters) != self.count or self._sentinel is None:
+        self._sentinel.drop_copies()
+        if len(parameters) != self.count or self._sentinel.place is None:
             self._survey(parameters)
 
     def keep_a_witness(self) -> None:
@@ -111,33 +109,7 @@ class OptimizerWeights:
             for place, each in enumerate(group["params"])
             if each.requires_grad and was_finite(each)
         ]
-        self._sentinel = min(places)[1:] if places else None
-
-    def _read_sentinel(self) -> bool:
-        """False if it is known to be non-finite."""
-        if self._sentinel is None:
-            return True
-        group, place = self._sentinel
-        try:
-            parameter = self.groups[group]["params"][place]
-            is_plain = type(parameter) is self._torch.nn.Parameter and not parameter.is_sparse
-            value = (parameter.data if is_plain else readable(parameter)).as_strided((), ())
-        except (IndexError, AttributeError, RuntimeError):  # the program has rearranged its parameters
-            self._sentinel = None
-            return True
-        if value.is_cuda:
-            self._sentinel_copies.append((self.step, value.to("cpu", non_blocking=True)))
-            return True
-        return math.isfinite(abs(value.item()))
-
-    def _first_spoiled_step(self) -> int:
-        """For after a reading that has waited for the device, when the sentinel's copies have all arrived."""
-        first = self.step
-        for step, value in reversed(self._sentinel_copies):
-            if math.isfinite(abs(value.item())):
-                break
-            first = step
-        return first
+        self._sentinel.place = min(places)[1:] if places else None
 
     def _queue(self) -> float:
         torch = self._torch

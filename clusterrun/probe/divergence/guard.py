@@ -42,18 +42,11 @@ def install(state: ProbeState, torch: Any, observe: Observe, compiling: Callable
         if not compiling():
             observe(watch.optimizer_made, optimizer)
 
-    def before_step(optimizer: Any, *_: Any) -> None:
-        if not compiling():
-            observe(guard.before_step, optimizer)
-
     torch.optim.Optimizer.__init__ = initialise_and_note
-    register = getattr(sys.modules.get("torch.optim.optimizer"), "register_optimizer_step_pre_hook", None)
-    if register:
-        register(before_step)
     after_import("safetensors.torch", lambda: _show_contents_of_safetensors(guard))
     atexit.register(observe, watch.at_exit)
     os.register_at_fork(after_in_child=guard.forget)
-    return [initialise_and_note, before_step]
+    return [initialise_and_note]
 
 
 def _show_contents_of_safetensors(guard: WeightGuard) -> None:

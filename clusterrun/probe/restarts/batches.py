@@ -3,6 +3,9 @@
 Batches are seen as a DataLoader hands them out. Those taken without gradients are validation's. So are most of those
 between two steps that are far more than the backward passes, so such a step is left out. For a program that has no
 DataLoader, the input of its model is looked at instead, in the first few steps.
+
+Measuring a batch takes too long to do in every quick step. So after the first steps, only some are measured. Lost
+batches are counted in all.
 """
 
 from __future__ import annotations
@@ -12,6 +15,7 @@ import contextlib
 import json
 import statistics
 import sys
+import time
 from collections.abc import Mapping
 from typing import Any, Iterator, NamedTuple
 
@@ -20,7 +24,9 @@ from ..state import ProbeState
 _RECENT = 64
 _MOST_IN_A_STEP = 512
 _EARLY_STEPS = 16  # each of these is reported at once
-_REPORT_EVERY = 32
+_REPORT_EVERY = 32  # measured steps
+_ALWAYS_MEASURED_STEPS = 256
+_SECONDS_BETWEEN_MEASURED_STEPS = 0.1
 _MOST_ITEMS = 32  # looked at in each list or mapping of a batch
 
 
@@ -38,6 +44,9 @@ class BatchMeter:
         self._recent_steps: collections.deque[tuple[int, int]] = collections.deque(maxlen=_RECENT)  # batches, passes
         self._backwards_at_step = 0
         self._taken = 0
+        self._measures_this_step = True
+        self._measured_steps = 0
+        self._next_measurement = 0.0  # by the monotonic clock
         self._input_hook: Any = None
         self._from_inputs = False
         self._samples_declared = False
@@ -54,7 +63,7 @@ class BatchMeter:
         if dataset != self._dataset and not has_steps:
             self._this_step.clear()  # whatever the program read before it began to train
         self._look_back(dataset, is_first=getattr(loader_iterator, "_num_yielded", 0) == 1)
-        size = self._measure(loader_iterator, batch) if dataset else None
+        size = self._measure(loader_iterator, batch) if dataset and self._measures_this_step else None
         if size:
             self._this_step.append(size)
             self._taken += 1
@@ -66,13 +75,22 @@ class BatchMeter:
         slot = self._state.slot
         passes = slot.backwards_begun - self._backwards_at_step
         self._backwards_at_step = slot.backwards_begun
+        if self._measures_this_step:
+            self._record_step(passes)
+        now = time.monotonic()
+        self._measures_this_step = now >= self._next_measurement or self._measured_steps < _ALWAYS_MEASURED_STEPS
+        if self._measures_this_step:
+            self._next_measurement = now + _SECONDS_BETWEEN_MEASURED_STEPS
+
+    def _record_step(self, passes: int) -> None:
+        self._measured_steps += 1
         batches = len(self._this_step)
         if passes and batches <= 2 * passes + 2:
             self._recent.extend(self._this_step)
             self._recent_steps.append((passes if self._from_inputs else batches, passes))
         self._this_step.clear()
-        early = slot.optimizer_steps <= _EARLY_STEPS
-        if early or not slot.optimizer_steps % _REPORT_EVERY:
+        early = self._measured_steps <= _EARLY_STEPS
+        if early or not self._measured_steps % _REPORT_EVERY:
             self._report(list(self._recent))
         self._stop_looking_at_inputs()
         if early and not self._taken:
