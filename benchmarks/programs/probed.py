@@ -5,7 +5,6 @@ probed.py REPEATS LAYERS...
 
 import itertools
 import json
-import os
 import random
 import sys
 import time
@@ -87,7 +86,7 @@ def spin(seconds: float) -> None:
     """Wait without the GIL and without leaving the core, as CUDA does by default."""
     end = time.monotonic() + seconds
     while time.monotonic() < end:
-        os.getcwd()  # a short call that gives up the GIL
+        Path.cwd()  # a short call that gives up the GIL
 
 
 def paced_block(step: Callable[[], None], wait: Callable[[float], None], hooked: bool) -> float:

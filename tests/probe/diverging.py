@@ -171,6 +171,20 @@ def has_no_time_for_full_readings():
     train(save)
 
 
+def moves_its_weights_in_each_step():
+    """The memory that the weights have left stays finite."""
+    DIVERGENCE._MOST_CREDIT_SECONDS = 0
+    model = network()
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def move(*_):
+        for parameter in model.parameters():
+            parameter.data = parameter.data.clone()
+
+    optimizer.register_step_pre_hook(move)
+    train(save, model, optimizer)
+
+
 def skips_steps_with_a_scaler():
     model = network()
     optimizer = torch.optim.Adam(model.parameters())

@@ -30,6 +30,7 @@ REFUSED = {  # the occasion, the step, and the last finite checkpoint
     "has_no_optimizer": ("save", 20, "last.pt"),
     "has_a_compiled_optimizer": ("save", 13, "last.pt"),
     "has_no_time_for_full_readings": ("save", 13, "last.pt"),
+    "moves_its_weights_in_each_step": ("save", 13, "last.pt"),
 }
 HEALTHY = [
     "skips_steps_with_a_scaler",

@@ -55,6 +55,31 @@ def test_it_counts_steps_and_changes_no_result_even_under_torch_compile(tmp_path
     assert (slot.backwards, slot.steps, slot.batches, slot.saves, slot.loads, slot.ooms) == (12, 9, 3, 1, 1, 0)
 
 
+GROWS_ITS_BATCHES = """
+import json, sys, torch
+slot = sys._clusterrun_agent_1.slot
+model = torch.nn.Linear(2, 1)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
+
+def epoch(batch_size):
+    for number, x in enumerate(torch.utils.data.DataLoader(torch.ones(100 * batch_size, 2), batch_size), 1):
+        model(x).sum().backward()
+        if number % 2 == 0:
+            optimizer.step()
+
+while slot.optimizer_steps < 400:
+    epoch(2)
+while json.loads(slot.read("seen_batches"))["samples"] == 2:
+    epoch(5)
+"""
+
+
+def test_it_goes_on_measuring_whole_steps_when_they_are_too_quick_to_measure_all(tmp_path):
+    _, (slot,) = run(GROWS_ITS_BATCHES, tmp_path)
+    seen = json.loads(slot.read("seen_batches"))
+    assert (seen["samples"], seen["batches_in_a_step"], seen["passes_in_a_step"]) == (5, 2, 2)
+
+
 COMPILES_ON_AUTOGRADS_THREAD = """
 import sys, threading, time, torch
 slot = sys._clusterrun_agent_1.slot
