@@ -30,7 +30,15 @@ if TYPE_CHECKING:
 PATIENCE_SECONDS = 20
 _HANDOVER_SECONDS = 1  # what is cut short then, the next allocation sends
 _HEAD_START_SECONDS = 2  # for a supervisor that has only just journalled the end, and has the job's environment
-_NEWS = (events.AttemptStarted, events.Diagnosed, events.AttemptEnded, events.Finished)
+_TURN_SECONDS = 5  # how long a notice waits for the one before it, so that a notifier gets them in order
+_NEWS = (
+    events.AttemptStarted,
+    events.StartJudged,
+    events.Diverged,
+    events.Diagnosed,
+    events.AttemptEnded,
+    events.Finished,
+)
 # SLURM sends SIGTERM to every process of a job that it requeues or cancels, just when there is something to tell.
 _IGNORING_SIGTERM = ["bash", "-c", 'trap "" TERM; exec "$@"', "clusterrun-notify"]
 # Through the environment, because anyone on the node can read a process's arguments.
@@ -45,6 +53,7 @@ class NotificationSender:
         self._run = run
         self._job = job
         self._threads: list[threading.Thread] = []
+        self._latest: dict[int, threading.Thread] = {}  # by the notifier's number
         self._give_up_at = float("inf")
         self._retry = takes_over
 
@@ -64,20 +73,28 @@ class NotificationSender:
             for number, notifier in enumerate(self._job.notify, start=1):
                 claim = folder / str(number)
                 if set(notifier.on) & set(notice.kinds) and _take(claim, retry=retry):
-                    thread = threading.Thread(target=self._send, args=(status.id, notice, notifier, claim), daemon=True)
+                    arguments = (status.id, notice, notifier, claim, self._latest.get(number))
+                    thread = threading.Thread(target=self._send, args=arguments, daemon=True)
                     thread.start()
                     self._threads.append(thread)
+                    self._latest[number] = thread
 
     def close(self) -> None:
         """Give what is under way a bounded chance. A run that goes on elsewhere must not wait for it."""
         if self._threads and not Journal(self._run).status().state.final:
             self._give_up_at = time.monotonic() + _HANDOVER_SECONDS
-        deadline = min(self._give_up_at, time.monotonic() + PATIENCE_SECONDS) + 2
+        deadline = min(self._give_up_at, time.monotonic() + _TURN_SECONDS + PATIENCE_SECONDS) + 2
         for thread in self._threads:
             thread.join(max(0, deadline - time.monotonic()))
 
-    def _send(self, run_id: str, notice: Notice, notifier: Notifier, claim: Path) -> None:
+    def _send(
+        self, run_id: str, notice: Notice, notifier: Notifier, claim: Path, previous: threading.Thread | None
+    ) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})  # inherited, until the child ignores it
+        if previous is not None:
+            previous.join(_TURN_SECONDS)
+        if time.monotonic() > self._give_up_at:
+            return
         try:
             problem = self._await(self._launch(run_id, notice, notifier))
         except (OSError, ValueError):

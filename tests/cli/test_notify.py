@@ -65,6 +65,13 @@ def test_a_stuck_or_broken_notifier_delays_nothing_and_no_secret_gets_out(user, 
     assert SECRET not in json.dumps(run.status()) + run.explain()
 
 
+def test_a_slow_notice_is_not_overtaken_by_the_next(user):
+    slow_at_first = f"[ -e begun ] || {{ touch begun; sleep 2; }}; {RECORD}"
+    run = user.submit(local=True, notify=slow_at_first, **hanging_job())
+    run.finish("completed")
+    assert told(user) == ["recovery running", "recovery running", "end completed"]
+
+
 def test_a_failure_is_told_once_and_again_after_a_resume(user):
     job = user.job_file(command="exit 4", recovery={"max_retries": 0})
     user.cli("submit", job, "--local", "--wait", "--run-dir", "run", f"notify={RECORD} # {SECRET}", expect=1)
