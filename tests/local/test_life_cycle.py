@@ -13,6 +13,14 @@ from tests.support.waiting import until
 SUPERVISOR_DIED = ("killed", [], "restart")
 
 
+def submit_and_tamper(user, script, **job):
+    """The job's setup runs `script` on its folder, `run`, but only once `submit` has stopped reading there."""
+    setup = ["until [ -e submitted ]; do sleep 0.05; done", script]
+    run = user.submit("--run-dir", "run", local=True, setup=setup, **job)
+    (user.folder / "submitted").touch()
+    return run
+
+
 def test_a_killed_supervisor_comes_back_ends_the_old_attempt_and_goes_on(user):
     run = user.submit(local=True, command=program("beating", "--stubborn"), checkpoint={"timeout": "1s"})
     for attempt in range(1, MOST_DEATHS_IN_A_ROW + 2):  # a run that advances outlives any number of them
@@ -47,14 +55,13 @@ def test_a_supervisor_killed_while_it_stages_does_not_stage_twice_at_once(user):
 
 
 def test_a_supervisor_that_cannot_start_is_given_up_on(user):
-    run = user.submit("--run-dir", "run", local=True, command="true", setup=["echo { > run/plan.json"])
+    run = submit_and_tamper(user, "echo { > run/plan.json", command="true")
     assert "JSONDecodeError" in run.finish("failed")["reason"]
     assert run.dir.job_log(None).read_text().count("Starting it again") == MOST_DEATHS_IN_A_ROW - 1
 
 
 def test_a_new_supervisor_finds_the_workers_where_the_runs_path_leads_through_a_link(user):
-    setup = ["mv run moved && ln -s moved run"]
-    run = user.submit("--run-dir", "run", local=True, command=program("beating"), setup=setup, recovery={"via": "none"})
+    run = submit_and_tamper(user, "mv run moved; ln -s moved run", command=program("beating"), recovery={"via": "none"})
     run.await_steps()
     (first,) = [p for p in psutil.Process(run.ranks()[0].pid).parents() if "clusterrun.watchdog" in p.cmdline()]
     first.kill()

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.support.user import DONE, program, story
+from tests.support.waiting import until
 
 KILLED = ("killed", [0], "restart")
 
@@ -36,8 +37,11 @@ def test_a_format_of_its_own_is_unknown(user, weights):
 @pytest.mark.parametrize("weights", ["", "--pretrained"])
 def test_a_start_from_nothing_is_in_every_view_and_notification(user, weights):
     notify = [{"command": "cat >> notified", "on": ["recovery", "end"]}]
-    command = program("restarting", "--killed-at 15 --step-seconds 0.1", weights)
+    command = program("restarting", "--killed-at 15 --step-seconds 0.1 --waits-for go", weights)
     run = user.submit(local=True, command=command, notify=notify)
+    # Steps that the supervisor first hears of together with their checkpoint seem to have taken no time.
+    until(lambda: any(point.steps for point in run.history()))
+    (user.folder / "go").touch()
     status = run.finish("completed")
     assert story(status) == [KILLED, DONE]
     assert starts(status) == [(None, None), (True, None)]

@@ -24,6 +24,7 @@ parser.add_argument("--seed", type=int)
 parser.add_argument("--steps", type=int, default=30)
 parser.add_argument("--save-every", type=int, default=10)
 parser.add_argument("--step-seconds", type=float, default=0.0)
+parser.add_argument("--waits-for", type=Path, help="a file, after its first step")
 parser.add_argument("--killed-at", type=int, help="in the first attempt")
 parser.add_argument("--nan-at", type=int)
 parser.add_argument("--batch", type=int, default=32)
@@ -132,6 +133,8 @@ for step in range(start + 1, options.steps + 1):
             skipped += 1
     optimizer.step()
     optimizer.zero_grad()
+    while options.waits_for and not options.waits_for.exists():
+        time.sleep(0.05)
     time.sleep(options.step_seconds)
     if step % options.save_every == 0:
         save(step)
