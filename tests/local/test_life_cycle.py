@@ -61,7 +61,8 @@ def test_a_supervisor_that_cannot_start_is_given_up_on(user):
 
 
 def test_a_new_supervisor_finds_the_workers_where_the_runs_path_leads_through_a_link(user):
-    run = submit_and_tamper(user, "mv run moved; ln -s moved run", command=program("beating"), recovery={"via": "none"})
+    link = "mv run moved && ln -s moved run"
+    run = submit_and_tamper(user, link, command=program("beating"), recovery={"via": "none"})
     run.await_steps()
     (first,) = [p for p in psutil.Process(run.ranks()[0].pid).parents() if "clusterrun.watchdog" in p.cmdline()]
     first.kill()
