@@ -119,16 +119,19 @@ def _provenance_kept_on_failure(run: RunDir) -> Iterator[None]:
 def _batch_to_resume_with(status: RunStatus, plan: Plan, overrides: Sequence[str]) -> Batch:
     given = _keys_of(overrides)
     asked = plan.job.batch
+    asked_to_detach = "attach" in given and plan.job.attach == "none"
     batch = status.batch
     size = asked.size if given & {"batch", "batch.size"} else batch.size
+    # Whoever sets the batch by hand, or turns the integrations off, gets batches that are whole again.
+    parts = 1 if given & {"batch", "batch.size"} or asked_to_detach else batch.parts
     if given & {"batch", "batch.accumulation"} or not (size and batch.effective):
-        return Batch(size, asked.accumulation)
+        return Batch(size, asked.accumulation, parts)
     # A size alone is a shrink by hand: keep the effective batch where that can be done.
     accumulates = recovery_policy(plan).command_accumulates or any(
         attempt.outcome.accumulates for attempt in status.attempts
     )
     keeps = accumulates and batch.effective % size == 0
-    return Batch(size, batch.effective // size if keeps else batch.accumulation)
+    return Batch(size, batch.effective // size if keeps else batch.accumulation, parts)
 
 
 def _samples_per_step(plan: Plan, batch: Batch) -> int:

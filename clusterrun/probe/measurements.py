@@ -111,6 +111,7 @@ STORED = (
     Measurement("first_steps", Combine.LINES, text_bytes=256),  # JSON, one line for each process that trains
     Measurement("seen_batches", Combine.TRAINER, text_bytes=512),  # JSON
     Measurement("divergence", Combine.TRAINER, text_bytes=2048),  # JSON, while the weights are not finite
+    Measurement("attachment", Combine.TRAINER, text_bytes=768),  # JSON, from a framework's integration
 )
 
 

@@ -74,6 +74,11 @@ def cooperate(*, accumulates: bool) -> None:
     _agent.slot.accumulates = accumulates
 
 
+def stop_cooperating() -> None:
+    """Take that promise back. From here on, the program's own handler for SIGTERM gets time to save."""
+    _agent.slot.cooperates = 0
+
+
 def stop_requested() -> bool:
     """Whether the supervisor asks for a stop. Ranks learn it at different moments, so they must agree before acting."""
     slot = _agent.slot
@@ -98,15 +103,24 @@ def expect_steps(total: int | None) -> None:
 
 
 @contextlib.contextmanager
-def saving(step: int) -> Iterator[None]:
-    """Wrap the writing of a checkpoint, on any thread. The supervisor lets it finish before it ends the attempt."""
+def saving(step: int | None) -> Iterator[None]:
+    """Wrap the writing of a checkpoint, on any thread. The supervisor lets it finish before it ends the attempt.
+
+    `step` is None where it is not yet known whether training could go on from this checkpoint.
+    """
     slot = _agent.slot
     slot.saving += 1
     try:
         yield
-        slot.saved_position = step
+        if step is not None:
+            saved(step)
     finally:
         slot.saving -= 1
+
+
+def saved(step: int) -> None:
+    """Say that a checkpoint holds this step."""
+    _agent.slot.saved_position = step
 
 
 def before_save() -> None:
@@ -150,6 +164,17 @@ def rescue_now(timeout_seconds: float) -> str | None:
 def rescuable(step: int | None) -> None:
     """Say which step a rescue on this rank would save; None while no rescue is safe."""
     _agent.slot.rescuable_position = NONE if step is None else step
+
+
+def report_attachment(text: str) -> None:
+    """Tell the supervisor of a framework's integration. The probe of an older release has no place for that."""
+    if hasattr(_agent.slot, "attachment"):
+        _agent.slot.write("attachment", text)
+
+
+def trouble() -> tuple[int, int]:
+    """Two counts that show a step which was given up: signs of out-of-memory errors, and finished backward passes."""
+    return getattr(_agent, "oom_signs", 0), _agent.slot.backwards
 
 
 def note(text: str) -> None:

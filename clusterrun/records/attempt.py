@@ -86,6 +86,7 @@ class Attempt:
             "slurm_job_id": self.slurm_job_id,
             "batch_size": self.batch.size,
             "accumulation": self.batch.accumulation,
+            "parts": self.batch.parts,
             "steps": self.outcome.steps,
             "hung": bool(diagnosis and diagnosis.hung),
             "cause": self.cause,

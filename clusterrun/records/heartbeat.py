@@ -93,6 +93,7 @@ class Heartbeat:
     files_made: tuple[str, ...] = ()
     first_steps: tuple[str, ...] = ()
     seen_batches: str = ""
+    attachment: str = ""
 
     # For people
     memory_bytes: int = 0

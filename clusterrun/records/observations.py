@@ -39,6 +39,19 @@ class SeenBatches:
 
 
 @dataclass(frozen=True)
+class Attachment:
+    """What a framework's integration says of the fit under way."""
+
+    framework: str
+    parts: int = 1  # above 1 once it has cut a batch
+    obstacle: str = ""  # why it can't cut, and what to do instead
+    least_samples: int = 1  # in a part
+    size: int | None = None  # the job's size and accumulation that its loader's batches go with
+    accumulation: int = 1
+    later_fit: bool = False  # the program has finished other fits before this one
+
+
+@dataclass(frozen=True)
 class Observations:
     ranks: int = 0  # that made a backward pass
     first_position: int | None = None  # the first step that the program named
@@ -52,6 +65,7 @@ class Observations:
     batches: SeenBatches = SeenBatches()
     caught_ooms: int = 0
     lost_batches: int = 0
+    attachment: Attachment | None = None
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import msgspec
 
 from clusterrun.probe.measurements import NONE
 from clusterrun.records.heartbeat import Heartbeat
-from clusterrun.records.observations import FirstStep, Observations, ReadFile, SeenBatches
+from clusterrun.records.observations import Attachment, FirstStep, Observations, ReadFile, SeenBatches
 
 Record = TypeVar("Record")
 
@@ -33,7 +33,14 @@ def observe(ranks: Sequence[Heartbeat]) -> Observations:
         batches=_parse(first.seen_batches, SeenBatches) or SeenBatches(),
         caught_ooms=sum(map(caught_ooms, ranks)),
         lost_batches=sum(rank.lost_batches for rank in ranks),
+        attachment=_attachment(ranks),
     )
+
+
+def _attachment(ranks: Sequence[Heartbeat]) -> Attachment | None:
+    """A rank that has met an obstacle speaks for all."""
+    said = filter(None, (_parse(text, Attachment) for text in dict.fromkeys(rank.attachment for rank in ranks)))
+    return max(said, key=lambda each: (bool(each.obstacle), each.parts), default=None)
 
 
 def caught_ooms(rank: Heartbeat) -> int:

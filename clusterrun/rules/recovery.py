@@ -14,6 +14,7 @@ from clusterrun.records.batch import Batch
 from clusterrun.records.causes import Cause, Remedy
 from clusterrun.records.decisions import Decision, ExcludeNodes, Restart, Retry, Route, Shrink, Stop
 from clusterrun.records.observations import ShrinkEffect
+from clusterrun.rules.cutting import can_cut, cut
 
 _MOST_FALLBACKS = 2
 _UNCHANGED = Restart("restarting unchanged")
@@ -141,7 +142,14 @@ def _shrink_for(situation: Situation, policy: Policy) -> Shrink | Stop:
     """A shrink that names its condition, where nothing shows that the new size will reach the program."""
     reads_the_batch = situation.outcome.accumulates  # Loop and the integrations say so
     effects = _shrink_effects(situation)
-    if any(not effect.size_took for effect in effects):
+    seen = situation.outcome.observed
+    size_had_no_effect = any(not effect.size_took for effect in effects)
+    has_a_size_to_pass = situation.batch.size and (reads_the_batch or policy.passes_size) and not size_had_no_effect
+    if can_cut(seen) and (situation.batch.parts > 1 or not has_a_size_to_pass):
+        return cut(situation.batch, seen, 1 if situation.batch.size else policy.least_size)
+    if seen.attachment and situation.batch.size is None:
+        return Stop(f"its batches can't be cut, as {seen.attachment.obstacle}")
+    if size_had_no_effect:
         return Stop("a smaller size has been seen not to reach the program")
     ignores_accumulation = any(effect.accumulation_ignored for effect in effects)
     accumulates = (reads_the_batch or policy.command_accumulates) and not ignores_accumulation
@@ -170,9 +178,12 @@ def _fall_back(situation: Situation) -> Restart | Stop:
 
 
 def _hang_may_be_memory(situation: Situation, policy: Policy) -> bool:
-    if policy.on_hang != "shrink" or situation.batch.size is None or not situation.outcome.steps:
+    if policy.on_hang != "shrink" or not situation.outcome.steps:
         return False
-    if any(not effect.size_took for effect in _shrink_effects(situation)):
+    size_has_effect = situation.batch.size and all(effect.size_took for effect in _shrink_effects(situation))
+    # A job that names no size has asked for no shrink, so a guess that can't be made is no reason to stop it.
+    may_cut = can_cut(situation.outcome.observed) and isinstance(_shrink_for(situation, policy), Shrink)
+    if not (size_has_effect or may_cut):
         return False
     # One guess is allowed. After it, only a hang that comes back before the run has got further shrinks again.
     guessed_before = any(each.cause is Cause.HANG and isinstance(each.decision, Shrink) for each in situation.earlier)

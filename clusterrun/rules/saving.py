@@ -30,6 +30,10 @@ def choose_rescuer(ranks: Sequence[Heartbeat], tried: Collection[int]) -> Heartb
     """The rank that is furthest on; among equals, one that has not run out of memory."""
     saved = saved_step(ranks)
     able = [rank for rank in reachable(ranks) if rank.rescuable_position > saved and not rank.holds_gil]
+    if not able and not tried:
+        # A framework's own checkpoint of this very step may be from before the epoch's end. The rank knows.
+        level = [rank for rank in reachable(ranks) if rank.attachment and rank.rescuable_position == saved != NONE]
+        able = [rank for rank in level if not rank.holds_gil]
     untried = [rank for rank in able if rank.rank not in tried]
     return max(untried, key=lambda rank: (rank.rescuable_position, not rank.oom_fresh, -rank.rank), default=None)
 
@@ -58,7 +62,9 @@ def describe_rescue(ranks: Sequence[Heartbeat], saved_before: int, obstacle: str
     last = f"the checkpoint of step {saved_before}" if saved_before > 0 else "the start"
     if saved > saved_before:
         return f"Saved step {saved}, which keeps the {_steps(saved - max(0, saved_before))} made since {last}."
-    why = obstacle or "no rank could save (only Loop can in mid-step, and not while the optimizer changes the weights)"
+    why = (
+        obstacle or "no rank could save (none can while its optimizer changes the weights, or if the state is sharded)"
+    )
     return f"No checkpoint could be taken: {why}. Going back to {last} costs {_steps(reached - max(0, saved))}."
 
 

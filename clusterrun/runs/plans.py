@@ -19,7 +19,9 @@ def write_plan(run: RunDir, plan: Plan) -> None:
 
 
 def read_plan(run: RunDir) -> Plan:
-    return Plan.model_validate(read_json(run.plan)["plan"])
+    stored = read_json(run.plan)["plan"]
+    stored["job"].setdefault("attach", "none")  # a run from before this key goes on as it began
+    return Plan.model_validate(stored)
 
 
 def write_environment(run: RunDir, env: Mapping[str, str]) -> None:

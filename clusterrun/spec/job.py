@@ -6,7 +6,8 @@ result against the cluster file. The rest of clusterrun reads a key as an attrib
 To add a key:
 
 1. Add a field to `Job`, or to its section's model, with a `description` and a default. Plans that were stored before
-   the key existed get that default, so it must mean "as before". A new section is a subclass of `Section`.
+   the key existed get that default, so it must mean "as before", or `runs/plans.py` must give them
+   another. A new section is a subclass of `Section`.
 2. Take its type from `reading/values.py` (`Flag`, `Positive`, `Seconds`, `Line`, `Choice[Literal[...]]` and so on).
    Values arrive as text, and those types convert them and word the errors. A converter of your own raises
    `ValueError`, and must accept its own result too, because a stored plan is read through it again.
@@ -233,6 +234,10 @@ class Job(Section):
     launch: Choice[Literal["ranks", "self"]] = Field(
         default="ranks",
         description="ranks: one copy of the command per task. self: one per node, which makes its own ranks.",
+    )
+    attach: Choice[Literal["auto", "none"]] = Field(
+        default="auto",
+        description="Whether the integrations with SpeechBrain, Lightning and the Trainer attach unasked.",
     )
     resources: Resources = Field(default_factory=Resources, description="What to ask SLURM for.")
     sbatch: Directives = Field(default={}, description="Any other sbatch directive. null removes one.")

@@ -12,6 +12,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
+import signal
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -25,10 +26,14 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from clusterrun.probe import program
+from clusterrun.probe.notes import tell
 from clusterrun.probe.oom import is_oom
+from clusterrun.probe.rescue.committed_step import RESCUE_SECONDS, NotRescuable
+from clusterrun.probe.rescue.sigterm import SigtermHandler
+from clusterrun.probe.settings import TrainingSettings
 from clusterrun.training import feasibility, seeds
-from clusterrun.training.checkpoint.committed_step import CommittedStep, NotRescuable
 from clusterrun.training.checkpoint.finite_state import RecentSamples
+from clusterrun.training.checkpoint.loop_commits import LoopCommits
 from clusterrun.training.checkpoint.restoring import LoadedCheckpoint, open_checkpoints
 from clusterrun.training.checkpoint.tracked_state import Stateful, TrackedState
 from clusterrun.training.data import resumption
@@ -38,13 +43,8 @@ from clusterrun.training.data.order import DataOrder, Lengths, PlannedStep, Posi
 from clusterrun.training.ddp.exchange import Exchange
 from clusterrun.training.ddp.group import Group
 from clusterrun.training.ddp.replicas import Replicas
-from clusterrun.training.notes import tell
 from clusterrun.training.samplers import EvaluationSampler
-from clusterrun.training.settings import TrainingSettings
-from clusterrun.training.sigterm import RescuingSigtermHandler
 from clusterrun.training.step import LoopParts, Step
-
-_RESCUE_SECONDS = 600.0
 
 
 class PlannedStop(SystemExit):
@@ -103,10 +103,10 @@ class Loop:
         if settings.world_size not in (None, group.size):
             self._tell(f"The job asks for {settings.world_size} rank(s), but the program has {group.size}.")
         self.resumed_step = self._loaded.step if self._loaded else 0
-        committed = CommittedStep(self._state, checkpoints, group.device, self.resumed_step)
+        committed = LoopCommits(self._state, checkpoints, group.device, self.resumed_step)
         self._parts = LoopParts(group, self._replicas, Exchange(group), self._state, committed, self._vote)
         self._saved_at = time.monotonic()
-        self._sigterm = RescuingSigtermHandler(committed.rescue)
+        self._sigterm = SigtermHandler(committed.rescue, also=signal.getsignal(signal.SIGTERM))
         self._hook = register_optimizer_step_pre_hook(torch.compiler.disable(self._before_optimizer_step))
         program.resumed(self.resumed_step)
         program.offer_rescue(committed.rescue)
@@ -352,7 +352,7 @@ class Loop:
     def _rescue_after(self, error: BaseException) -> None:
         committed = self._shared.committed
         committed.release_reserve()
-        failure = program.rescue_now(_RESCUE_SECONDS)
+        failure = program.rescue_now(RESCUE_SECONDS)
         if self._step is not None and is_oom(error):
             tell(f"Step {self._step.number} did not fit on rank {self.rank}, at samples {self._step.indices[:32]}.")
         if failure:

@@ -16,7 +16,7 @@ import torch
 
 from clusterrun.probe import program
 from clusterrun.training import seeds
-from clusterrun.training.checkpoint.committed_step import CommittedStep
+from clusterrun.training.checkpoint.loop_commits import LoopCommits
 from clusterrun.training.checkpoint.tracked_state import TrackedState
 from clusterrun.training.data.loading import Loader
 from clusterrun.training.data.order import PlannedStep
@@ -37,7 +37,7 @@ class LoopParts:
     replicas: Replicas
     exchange: Exchange
     state: TrackedState
-    committed: CommittedStep
+    committed: LoopCommits
     vote: Callable[[], tuple[bool, bool]]  # whether to stop, and whether to save, after this step
 
 

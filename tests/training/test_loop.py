@@ -15,10 +15,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from clusterrun.probe.settings import TrainingSettings
 from clusterrun.training import CheckpointError, Loop, UnfinishedStep
 from clusterrun.training.data.loading import moved
 from clusterrun.training.ddp.group import choose_device
-from clusterrun.training.settings import TrainingSettings
 from clusterrun.watchdog.attempt.ports import reserved_port
 from tests.training.ranks import Ranks, run
 

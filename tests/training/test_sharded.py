@@ -8,9 +8,9 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 from clusterrun.probe.program import PLANNED_STOP_STATUS
+from clusterrun.probe.rescue.committed_step import CommittedStep, NotRescuable
 from clusterrun.training import Loop
 from clusterrun.training.checkpoint import folder as checkpoint_folder
-from clusterrun.training.checkpoint.committed_step import CommittedStep, NotRescuable
 from clusterrun.training.checkpoint.safe_copy import safe_copy
 from tests.training.experiment import Noisy, network
 from tests.training.ranks import Ranks, run, wait_until

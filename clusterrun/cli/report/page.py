@@ -79,6 +79,7 @@ def render_report(run: RunStatus) -> str:
         made=now,
         elapsed=elapsed,
         step=summary.step(run),
+        batch_of=summary.batch_of,
         cautions=cautions(run),
         seconds_used=sum(map(run.seconds_of, run.attempts)),
         seconds_lost=sum(attempt.outcome.lost_seconds for attempt in run.attempts),

@@ -47,6 +47,15 @@ def advice_for(run: RunStatus, attempt: Attempt) -> str:
 
 
 def _about_memory(run: RunStatus, attempt: Attempt) -> str:
+    attachment = attempt.outcome.observed.attachment
+    is_cut = attempt.batch.parts > 1 or run.batch.parts > 1
+    if is_cut and attempt.action is Action.SHRINK:
+        return (
+            f"The program's batches fit in {run.batch.parts} parts or more. To spare the next such job this restart, "
+            "give it a smaller batch and more accumulation."
+        )
+    if attachment and not attachment.obstacle and (is_cut or attempt.batch.size is None):
+        return "Even the smallest part does not fit. Look for one very long sample, or use a GPU with more memory."
     if attempt.batch.size is None:
         return "Set batch.size, and pass {batch_size} and {accumulation} to the command, so that the batch can shrink."
     if attempt.action is Action.STOP:

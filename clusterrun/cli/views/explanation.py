@@ -70,7 +70,7 @@ def _attempt(run: RunStatus, attempt: Attempt, *, in_full: bool) -> Iterator[str
     files = RunDir(run.run_dir).attempt(attempt.number)
     progress = None if attempt.ended_at else run.progress
     facts = [f"{formatting.count(run.steps_of(attempt), 'step')} in {format_duration(run.seconds_of(attempt))}"]
-    facts += [f"batch {attempt.batch}"] if attempt.batch.size else []
+    facts += [f"batch {batch}"] if (batch := summary.batch_of(run, attempt)) else []
     facts += [f"from step {attempt.outcome.resumed_position}"] if attempt.outcome.resumed_position else []
     facts += [f"SLURM job {attempt.slurm_job_id}"] if attempt.slurm_job_id else []
     completed = attempt.ended_at and not attempt.diagnosis

@@ -48,7 +48,7 @@ def as_json(run: RunStatus) -> dict[str, Any]:
 
 def _headline(run: RunStatus) -> str:
     facts = [f"attempt {len(run.attempts)}"] if run.open_attempt else []
-    facts += [f"batch {run.batch}"] if run.batch.size else []
+    facts += [f"batch {batch}"] if (batch := summary.batch_of(run)) else []
     facts += [f"SLURM job {run.slurm_job_id}"] if run.slurm_job_id else []
     state = output.paint(run.state.value, output.STATE_COLOURS[run.state])
     return ", ".join([f"{output.paint(output.one_line(run.id), 'bold')}: {state}", *facts])
@@ -96,7 +96,7 @@ def _attempts(run: RunStatus) -> Iterator[str]:
 
 def _attempt(run: RunStatus, attempt: Attempt) -> str:
     text = f"{formatting.count(run.steps_of(attempt), 'step')} in {formatting.rough(run.seconds_of(attempt))}"
-    text += f" at batch {attempt.batch}" if attempt.batch.size else ""
+    text += f" at batch {batch}" if (batch := summary.batch_of(run, attempt)) else ""
     if attempt.diagnosis is None:
         return f"{text}; completed." if attempt.ended_at else f"{text}, so far."
     action = f"; {attempt.action}" if attempt.action else ""

@@ -67,7 +67,20 @@ def time_left(run: RunStatus) -> str:
 
 
 def batch(run: RunStatus) -> str:
-    return f"{run.batch.size}x{run.batch.accumulation}" if run.batch.size else "-"
+    """For a table."""
+    return (batch_of(run) or "-").replace(" x ", "x")
+
+
+def batch_of(run: RunStatus, attempt: Attempt | None = None) -> str:
+    """The job's size and accumulation. Where it names none, or batches are cut, those that were seen. May be empty."""
+    given = (attempt or run).batch
+    if given.size and given.parts == 1:
+        return str(given)
+    for each in [attempt] if attempt else reversed(run.attempts):
+        size, passes = run.observed_batch_of(each)
+        if size and each.batch == given:
+            return f"{size} x {passes}" if passes else str(size)
+    return str(given) if given.size or given.parts > 1 else ""
 
 
 def flags(run: RunStatus) -> list[str]:

@@ -23,10 +23,17 @@ def _wait_for_torch() -> None:
     after_import("torch", begin)
     after_import("clusterrun", begin)
 
+    if os.environ.get("CLUSTERRUN_ATTACH") == "auto":
+        after_import("torch", _attach_to_frameworks)
+
     if checkpoint := os.environ.get("CLUSTERRUN_CHECKPOINT_GIVEN"):
         parser = "hydra.core.override_parser.overrides_parser"
         quoting = "_clusterrun_probe.restarts.hydra_paths"
         after_import(parser, lambda: importlib.import_module(quoting).quote_in_parser(parser, checkpoint))
+
+
+def _attach_to_frameworks() -> None:
+    importlib.import_module("_clusterrun_probe.frameworks.attaching").attach_when_imported()
 
 
 def _serve_the_code() -> None:

@@ -63,8 +63,7 @@ class BatchMeter:
         if dataset != self._dataset and not has_steps:
             self._this_step.clear()  # whatever the program read before it began to train
         self._look_back(dataset, is_first=getattr(loader_iterator, "_num_yielded", 0) == 1)
-        size = self._measure(loader_iterator, batch) if dataset and self._measures_this_step else None
-        if size:
+        for size in self._measure(loader_iterator, batch) if dataset and self._measures_this_step else ():
             self._this_step.append(size)
             self._taken += 1
             # The first step may never end, if its batch is the one that doesn't fit.
@@ -119,17 +118,25 @@ class BatchMeter:
         self._oom_signs = self._state.oom_signs
         self._oom_errors = slot.oom_errors
 
-    def _measure(self, loader_iterator: Any, batch: Any) -> _Size | None:
+    def _measure(self, loader_iterator: Any, batch: Any) -> list[_Size]:
+        """One size, or one for each part of a batch that a framework's integration has cut."""
+        if type(batch).__name__ == "Parts" and hasattr(batch, "clusterrun_parts"):
+            self._samples_declared = True
+            return [_Size(part.samples, self._largest(part.batch)) for part in batch.clusterrun_parts]
         tensors = [tensor for tensor in self._tensors_in(batch) if tensor.dim()]
         sampler: Any = getattr(loader_iterator, "_index_sampler", None)
+        sampler = getattr(sampler, "__dict__", {}).get("program_sampler", sampler)  # past an integration's recorder
         self._samples_declared = type(sampler) is self._torch.utils.data.BatchSampler
         if self._samples_declared:
             samples = sampler.batch_size  # however the samples are collated: time first, packed, or as a list
         elif tensors:
             samples = statistics.mode(tensor.shape[0] for tensor in tensors)
         else:
-            return None
-        return _Size(samples, max((tensor.numel() for tensor in tensors), default=0))
+            return []
+        return [_Size(samples, max((tensor.numel() for tensor in tensors), default=0))]
+
+    def _largest(self, batch: Any) -> int:
+        return max((int(tensor.numel()) for tensor in self._tensors_in(batch)), default=0)
 
     def _tensors_in(self, value: Any, depth: int = 3) -> Iterator[Any]:
         if isinstance(value, self._torch.Tensor):

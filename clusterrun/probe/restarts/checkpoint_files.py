@@ -83,7 +83,7 @@ class _Files:
             if path and kind == WEIGHTS:
                 self.guard.checkpoints.add_loaded(path)
             if path and (kind == WEIGHTS or self._other_files <= _MOST_OTHER_FILES):
-                self._add_line("files_read", f"{_fingerprint(path)} {kind} {path}")
+                self._add_line("files_read", f"{fingerprint(path)} {kind} {path}")
 
     def _note_save(self, target: Any, contents: Any) -> None:
         slot = self._state.slot
@@ -92,7 +92,7 @@ class _Files:
             if path and slot.rank <= 0:
                 if hasattr(target, "flush"):
                     target.flush()
-                self._add_line("files_made", _fingerprint(path))
+                self._add_line("files_made", fingerprint(path))
         elif contents is None or self._holds_weights(contents):
             slot.checkpoints_saved += 1
             if path:
@@ -129,7 +129,7 @@ def _path_of(file: Any) -> str:
     return os.path.abspath(os.fsdecode(name))
 
 
-def _fingerprint(path: str) -> str:
+def fingerprint(path: str) -> str:
     """The size, and a checksum of some samples. The end of torch's format holds checksums of all the rest."""
     if os.path.isdir(path):
         path = os.path.join(path, ".metadata")  # torch.distributed.checkpoint's index, with an id for each save

@@ -57,7 +57,7 @@ class FirstStep:
         sampled = parameters[:: max(1, len(parameters) // _SAMPLED_TENSORS)]
         return {
             "seed": str(self._torch.initial_seed()),
-            "weights": zlib.crc32(repr([_first_values(each) for each in sampled]).encode()),
+            "weights": zlib.crc32(repr([first_values(each) for each in sampled]).encode()),
             "writes": sum(each._version for each in parameters),  # torch counts each change in place, such as a load
             "optimizer_restored": any(map(self._has_history, optimizer.state.values())) and self._is_not_its_own(),
         }
@@ -73,7 +73,7 @@ class FirstStep:
         return self._has_loaded_a_state or not self._state.slot.optimizer_steps_with_gradients
 
 
-def _first_values(parameter: Any) -> list[float]:
+def first_values(parameter: Any) -> list[float]:
     local = getattr(parameter, "_local_tensor", parameter).detach()  # of a sharded one, this rank's part
     values: list[float] = local.as_strided((min(_SAMPLED_VALUES, local.numel()),), (1,)).tolist()
     return values

@@ -75,6 +75,23 @@ def judge_shrink(before: Attempt, asked: Batch, seen: Observations, *, ended: bo
     return ShrinkEffect(True, ignored, effective_changed=True, seen=figures) if ignored or not is_dynamic else None
 
 
+def judge_cut(before: Attempt, asked: Batch, seen: Observations) -> ShrinkEffect | None:
+    """For a shrink that was made by cutting. None while too little has been seen."""
+    attachment = seen.attachment
+    if attachment is None:
+        return None
+    if attachment.obstacle:
+        return ShrinkEffect(False, accumulation_ignored=False, effective_changed=False, seen=attachment.obstacle)
+    if attachment.parts < asked.parts:
+        return None
+    old = before.outcome.observed.batches
+    new = seen.batches
+    figures = f"each batch in {attachment.parts} parts"
+    if old.batches and new.batches:
+        figures = f"{_describe(new, new.passes_in_a_step)}, against {_describe(old, old.passes_in_a_step)} before"
+    return ShrinkEffect(True, accumulation_ignored=False, effective_changed=False, seen=figures)
+
+
 def _fixed_size_took(old: SeenBatches, new: SeenBatches, old_batch: Batch) -> bool | None:
     split = _share_in_a_pass(new) / _share_in_a_pass(old)
     if split * new.samples <= _FELL * old.samples:

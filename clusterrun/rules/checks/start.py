@@ -38,6 +38,8 @@ def judge_start(seen: Observations, resumed_position: int | None, earlier: Seque
 
     if resumed_position:
         return Start(False, _name(new_files or _weights_read(seen)))
+    if seen.attachment and seen.attachment.later_fit:
+        return Start()  # it may have skipped the fits that are done, or be running them again
     if new_files and not same_weights:
         if seen.first_step and first.first_step and not restored and seen.first_position == first.first_position:
             return Start(restored_unseen=True)  # another seed gives other weights too, if no key of the file matched

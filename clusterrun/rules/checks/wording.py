@@ -45,6 +45,14 @@ def resume_lines(checkpoint: PurePosixPath, workdir: PurePosixPath, run_dir: Pur
     )
 
 
+def describe_cut(effect: ShrinkEffect, parts: int, ineffective_option: str) -> str:
+    """`ineffective_option` is the one that was tried first, if any."""
+    if not effect.size_took:
+        return f"The batches could not be cut, as {effect.seen}."
+    lead = f"{ineffective_option} had no effect, so each" if ineffective_option else "Each"
+    return f"{lead} batch is now cut into {parts} parts, and every step keeps its samples. Seen: {effect.seen}."
+
+
 def describe_shrink(effect: ShrinkEffect, size_option: str, accumulation_option: str) -> str:
     """The options are those through which the command passes each value on."""
     if not effect.size_took:

@@ -52,6 +52,8 @@ def _started(event: events.AttemptStarted) -> str:
     text = f"Attempt {event.number} starts on {where}"
     if event.batch.size:
         text += f": batch {event.batch.size}, accumulation {event.batch.accumulation}"
+    if event.batch.parts > 1:
+        text += f"{',' if event.batch.size else ':'} each batch in {event.batch.parts} parts"
     return f"{text}."
 
 

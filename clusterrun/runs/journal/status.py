@@ -131,14 +131,16 @@ class RunStatus:
             return self.progress.caught_ooms
         return attempt.outcome.observed.caught_ooms
 
+    def observed_batch_of(self, attempt: Attempt) -> tuple[int | None, int | None]:
+        """The samples in a typical pass, and the passes in a step."""
+        if self.progress and attempt is self.open_attempt:
+            return self.progress.observed_batch_size, self.progress.observed_accumulation
+        batches = attempt.outcome.observed.batches
+        return batches.samples or None, batches.passes_in_a_step or None
+
     def _attempt_as_json(self, attempt: Attempt) -> dict[str, Any]:
         """With the live figures, for the attempt that is open."""
-        batches = attempt.outcome.observed.batches
-        size = batches.samples or None
-        accumulation = batches.passes_in_a_step or None
-        if self.progress and attempt is self.open_attempt:
-            size = self.progress.observed_batch_size
-            accumulation = self.progress.observed_accumulation
+        size, accumulation = self.observed_batch_of(attempt)
         return attempt.as_json() | {
             "steps": self.steps_of(attempt),
             "seconds": self.seconds_of(attempt),
@@ -159,6 +161,7 @@ class RunStatus:
             "created_at": self.created_at,
             "batch_size": self.batch.size,
             "accumulation": self.batch.accumulation,
+            "parts": self.batch.parts,
             "effective_batch_changed": self.effective_batch_changed,
             "excluded_nodes": self.excluded_nodes,
             "ended_at": self.ended_at,

@@ -9,12 +9,12 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from clusterrun.probe.notes import tell
 from clusterrun.probe.oom import is_oom
 from clusterrun.training.checkpoint import folder as checkpoint_folder
 from clusterrun.training.checkpoint.folder import CheckpointError, CheckpointFolder, NewestCheckpoint
 from clusterrun.training.checkpoint.tracked_state import TrackedState
 from clusterrun.training.ddp.group import Group
-from clusterrun.training.notes import tell
 
 
 def open_checkpoints(folder: Path, keep: int, group: Group) -> tuple[CheckpointFolder, LoadedCheckpoint | None]:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import torch
 
+from clusterrun.probe.rescue.devices import wait_for_device
 from clusterrun.training.ddp.group import Group
-from clusterrun.training.devices import wait_for_device
 
 _WORD_BYTES = 8
 _FRACTION = 2**32

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from clusterrun.probe.collectives import gather_texts
+from clusterrun.probe.settings import TrainingSettings
 from clusterrun.training.checkpoint.folder import CheckpointError
-from clusterrun.training.ddp.collectives import gather_texts
-from clusterrun.training.settings import TrainingSettings
 
 _GATHERED_BYTES = 64 * 1024
 

@@ -19,10 +19,11 @@ from clusterrun.records.causes import Cause
 from clusterrun.records.decisions import Stop
 from clusterrun.records.heartbeat import Heartbeat
 from clusterrun.records.observations import Observations, ShrinkEffect, Start
-from clusterrun.rules.checks.shrink import judge_shrink, unchecked_shrink
+from clusterrun.rules.checks.shrink import judge_cut, judge_shrink, unchecked_shrink
 from clusterrun.rules.checks.start import judge_start, must_resume, start_is_over
 from clusterrun.rules.checks.training import losing_batches, split_world, unused_ranks
-from clusterrun.rules.checks.wording import checkpoint_of, describe_shrink, describe_start, resume_lines
+from clusterrun.rules.checks.wording import checkpoint_of, describe_cut, describe_shrink, describe_start, resume_lines
+from clusterrun.rules.cutting import batch_in_force
 from clusterrun.rules.observing import observe
 from clusterrun.rules.progress import highest
 from clusterrun.rules.recovery import Situation, decide
@@ -49,6 +50,7 @@ class Checks:
         *self._earlier, self._attempt = status.attempts
         self._since_resume = self._earlier[status.attempts_before_resume :]
         self._shrunk_from = unchecked_shrink(self._earlier, self._attempt.batch)
+        self._batch = self._attempt.batch  # as the attempt was given it
         self._due_at = 0.0
         self._told = set(self._attempt.notes)
         # An earlier supervisor of this attempt may have found these already.
@@ -146,6 +148,9 @@ class Checks:
             return None
         size_option = option_with(self._job.command, self._job.env, "batch_size")
         accumulation_option = option_with(self._job.command, self._job.env, "accumulation")
+        batch = batch_in_force(self._batch, seen)
+        if batch.parts > before.batch.parts:
+            return self._check_cut(batch, seen, size_option if batch != self._batch else "", ended=ended)
         if self._shrink_effect is None:
             effect = judge_shrink(before, self._attempt.batch, seen, ended=ended)
             if effect is None:
@@ -176,6 +181,24 @@ class Checks:
             )
         return None
 
+    def _check_cut(self, batch: Batch, seen: Observations, ineffective_option: str, *, ended: bool) -> Diagnosis | None:
+        assert self._shrunk_from
+        if self._shrink_effect is None:
+            effect = judge_cut(self._shrunk_from, batch, seen)
+            if effect is None or (effect.size_took and not ended and not start_is_over(self._workers.ranks)):
+                return None
+            text = describe_cut(effect, batch.parts, ineffective_option)
+            in_force = batch if effect.size_took else self._shrunk_from.batch
+            if not self._journal.remark(events.ShrinkJudged(effect, in_force, text)):
+                return None
+            self._shrink_effect = effect
+        effect = self._shrink_effect
+        if effect.size_took or self._was_a_harmless_guess(effect):
+            return None
+        return Diagnosis(
+            Cause.ERROR, "the batches could not be cut", stop_reason=f"its batches can't be cut, as {effect.seen}"
+        )
+
     def _was_a_harmless_guess(self, effect: ShrinkEffect) -> bool:
         """A shrink on mere suspicion that changed nothing leaves a healthy job, which is no reason to stop it."""
         assert self._shrunk_from
@@ -196,7 +219,7 @@ class Checks:
         diagnosis = losing_batches(ranks)
         if diagnosis is None or self._job.recovery.via == "none" or any(_NO_SHRINK in text for text in self._told):
             return None
-        outcome = Outcome(further=True, accumulates=any(rank.accumulates for rank in ranks))
+        outcome = Outcome(further=True, accumulates=any(rank.accumulates for rank in ranks), observed=observe(ranks))
         effect = self._shrink_effect
         batch = self._batch_in_force(effect) if effect and self._shrunk_from else self._attempt.batch
         situation = Situation(diagnosis, outcome, batch, self._since_resume, shrink_effect=effect)

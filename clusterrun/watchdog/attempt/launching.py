@@ -12,11 +12,13 @@ from clusterrun.backends.slurm.sbatch_input import TO_REACH_SLURM
 from clusterrun.errors import BadInput
 from clusterrun.probe.code.index import CHANGED_VARIABLE, INDEX_VARIABLE, WRITTEN_VARIABLE
 from clusterrun.probe.divergence.guard import ON_NAN_VARIABLE
+from clusterrun.probe.frameworks.attaching import ATTACH_VARIABLE
+from clusterrun.probe.frameworks.batch_plan import FIRST_ACCUMULATION_VARIABLE, GROWS_VARIABLE, PARTS_VARIABLE
 from clusterrun.probe.restarts.held_saves import HOLD_VARIABLE, LAST_CHECKPOINT_VARIABLE
 from clusterrun.records.batch import Batch
 from clusterrun.runs.layout import RunDir
 from clusterrun.runs.live.orders import Launch
-from clusterrun.runs.plans import read_environment
+from clusterrun.runs.plans import read_environment, recovery_policy
 from clusterrun.runs.provenance import read_provenance
 from clusterrun.runs.resume_glob import FoundCheckpoint, pattern_of, usable_checkpoints
 from clusterrun.spec.job import Job
@@ -71,6 +73,7 @@ def launch_for(
     # A collective must outwait the watchdog, which can save a checkpoint first and name the culprit.
     longest_wait = max(watchdog.busy_timeout, watchdog.step_timeout or 0, *deadlines[1:])
     every_seconds = None if job.checkpoint.every_steps else job.checkpoint.every_seconds or math.inf
+    policy = recovery_policy(plan)
     env = {
         "MASTER_ADDR": "127.0.0.1" if plan.local else plan.site.master_addr.replace("{node}", nodes[0]),
         "MASTER_PORT": port,
@@ -78,6 +81,10 @@ def launch_for(
         "CLUSTERRUN_ATTEMPT": attempt,
         "CLUSTERRUN_BATCH_SIZE": batch.size,
         "CLUSTERRUN_ACCUMULATION": batch.size and batch.accumulation,
+        PARTS_VARIABLE: batch.parts if batch.parts > 1 else None,
+        FIRST_ACCUMULATION_VARIABLE: batch.size and job.batch.accumulation,
+        GROWS_VARIABLE: 1 if policy.passes_size and not policy.passes_accumulation else None,
+        ATTACH_VARIABLE: job.attach,
         "CLUSTERRUN_BATCH_SCOPE": batch.size and job.batch.scope,
         "CLUSTERRUN_CHECKPOINT_DIR": run.checkpoints,
         "CLUSTERRUN_CHECKPOINT_EVERY_STEPS": job.checkpoint.every_steps,

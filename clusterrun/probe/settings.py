@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Mapping
 
-from clusterrun.probe.durations import parse_duration
+from .durations import parse_duration
+
+_PREFIX = "CLUSTERRUN_"
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class TrainingSettings:
 
     def overruled_by(self, environment: Mapping[str, str]) -> TrainingSettings:
         """These settings, with the job's values wherever `environment` gives one."""
-        job = {name.removeprefix("CLUSTERRUN_"): value for name, value in environment.items() if _is_ours(name, value)}
+        job = {name[len(_PREFIX) :]: value for name, value in environment.items() if _is_ours(name, value)}
         changes = {field: kind(job[name]) for name, (field, kind) in _VARIABLES.items() if name in job}
         if "BATCH_SIZE" not in job:
             # A job that names no size has no say in how the script's size is meant.
@@ -74,4 +76,4 @@ _VARIABLES: dict[str, tuple[str, type]] = {
 
 
 def _is_ours(name: str, value: str) -> bool:
-    return name.startswith("CLUSTERRUN_") and value != ""
+    return name.startswith(_PREFIX) and value != ""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 
-from clusterrun.probe import program
+from . import program
 
 
 def tell(text: str) -> None:

@@ -1,54 +1,31 @@
-"""Holds the last committed step, and saves it on request, from any thread.
-
-A step is committed when it has made all its changes. From then until an optimizer next steps, the weights are those of
-a finished step, even while the next forward or backward pass hangs. So a commit copies only the small things that may
-change sooner, and a rescue can write the rest from where it lies.
-"""
+"""The committed step of a `Loop`, and its periodic saves, which all ranks agree on."""
 
 from __future__ import annotations
 
-import mmap
-import threading
 from typing import Any
 
 import torch
 
 from clusterrun.probe import program
+from clusterrun.probe.collectives import on_any_rank
+from clusterrun.probe.notes import tell
+from clusterrun.probe.rescue.committed_step import CommittedStep
 from clusterrun.training.checkpoint.finite_state import FiniteState
 from clusterrun.training.checkpoint.folder import CheckpointFolder
 from clusterrun.training.checkpoint.tracked_state import Snapshot, TrackedState
-from clusterrun.training.ddp.collectives import on_any_rank
-from clusterrun.training.devices import DeviceReader
-from clusterrun.training.notes import tell
-
-_RESERVE_BYTES = 8 << 20
 
 
-class NotRescuable(RuntimeError):
-    """This rank does not hold the state of a finished step."""
-
-
-class Diverged(NotRescuable):
-    """Its weights are not finite."""
-
-
-class CommittedStep:
+class LoopCommits(CommittedStep[Snapshot]):
     def __init__(
         self, state: TrackedState, checkpoints: CheckpointFolder | None, device: torch.device, step: int
     ) -> None:
+        super().__init__(device, step)
         self._state = state
         self._checkpoints = checkpoints
         self.finite_state = FiniteState(state)
         self._told_of_divergence = False
-        self._reader = DeviceReader(device)
-        # Held while saving, so that a hung rank that wakes up can't step its optimizer under the writer.
-        self._lock = threading.Lock()
-        self._snapshot: Snapshot | None = None
         self._progress: dict[str, Any] = {}
-        self.step = self._saved_step = self._gathered_step = step
-        self.changing = False
-        # Room for a rescue under a memory limit. It counts against the limit, but is never touched, so it uses none.
-        self._reserve = mmap.mmap(-1, _RESERVE_BYTES, flags=mmap.MAP_PRIVATE)
+        self._saved_step = self._gathered_step = step
 
     @property
     def saves(self) -> bool:
@@ -60,21 +37,11 @@ class CommittedStep:
         return self.saves and self.step > self._saved_step
 
     def commit(self, step: int, progress: dict[str, Any]) -> None:
-        with self._lock:
-            rescuable = self.saves and not self._state.sharded_names
-            self._snapshot = self._state.snapshot() if rescuable else None
-            self._reader.mark()
-            self.step = step
+        def take_snapshot() -> Snapshot | None:
             self._progress = progress
-            self.changing = False
-            program.rescuable(step if rescuable else None)
+            return self._state.snapshot() if self.saves and not self._obstacle else None
 
-    def begin_change(self) -> None:
-        """Say that the weights are about to change, so that no rescue is possible until the next commit."""
-        with self._lock:
-            self._snapshot = None
-            self.changing = True
-            program.rescuable(None)
+        self._commit(step, take_snapshot)
 
     def save(self, *, writes: bool, is_last: bool = False) -> None:
         """Save at a step boundary that all ranks have agreed on. All call this, and one of them `writes`.
@@ -112,26 +79,12 @@ class CommittedStep:
     def saved_elsewhere(self) -> None:
         self._saved_step = self.step
 
-    def release_reserve(self) -> None:
-        self._reserve.close()
+    @property
+    def _obstacle(self) -> str:
+        return "the state is sharded, so no rank holds all of it" if self._state.sharded_names else ""
 
-    def rescue(self) -> None:
-        """Save the last committed step without any other rank, or raise to say why that can't be done."""
-        self.release_reserve()
-        with self._lock:
-            if not self.has_unsaved_steps:
-                return
-            if self._state.sharded_names:
-                raise NotRescuable("the state is sharded, so no rank holds all of it")
-            if self._snapshot is None:
-                raise NotRescuable(f"the optimizer has begun step {self.step + 1}, which was not committed")
-            if self._has_diverged():
-                raise Diverged(f"the weights of step {self.step} are not finite")
-            self._write(self._snapshot)
-
-    def _has_diverged(self) -> bool:
-        with self._reader.reading():
-            return self.finite_state.has_diverged()
+    def _weights_have_diverged(self) -> bool:
+        return self.finite_state.has_diverged()
 
     def _set_aside(self, snapshot: Snapshot) -> None:
         """Write non-finite weights where no resume finds them, unless the job is one that stops for them."""
@@ -151,10 +104,7 @@ class CommittedStep:
         self._saved_step = self.step
 
     def _write_to(self, folder: CheckpointFolder, snapshot: Snapshot) -> None:
-        def confirm() -> None:
-            if not snapshot.is_intact():
-                raise NotRescuable(f"the program has changed its parameters since step {self.step}")
-
-        confirm()
+        self._confirm(snapshot)
         with self._reader.reading():
-            folder.save(self.step, {"state": snapshot.contents(), "progress": self._progress}, confirm)
+            contents = {"state": snapshot.contents(), "progress": self._progress}
+            folder.save(self.step, contents, lambda: self._confirm(snapshot))

@@ -1,8 +1,7 @@
 """What training does on SIGTERM: save a checkpoint, then exit. SIGKILL may follow within five seconds.
 
-`SigtermHandler` only notes the signal. `Loop` and the framework integrations look at it at the end of each step, where
-the ranks agree to stop. A rank that is stuck never gets there, so `Loop` uses `RescuingSigtermHandler`, which then
-saves from a side thread.
+The handler notes the signal. `Loop` and the framework integrations look at it at the end of a step, where the ranks
+agree to stop. A rank that is stuck, or in a long validation, doesn't get there, so a side thread then saves and exits.
 """
 
 from __future__ import annotations
@@ -13,14 +12,13 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import Any, Callable
 
-from clusterrun.probe.program import PLANNED_STOP_STATUS
-from clusterrun.probe.side_threads import SideThread
-from clusterrun.training.checkpoint.committed_step import Diverged, NotRescuable
-from clusterrun.training.notes import tell
+from ..notes import tell
+from ..program import PLANNED_STOP_STATUS
+from ..side_threads import SideThread
+from .committed_step import Diverged, NotRescuable
 
 _BOUNDARY_SECONDS = 2.0
 _GIVE_UP_SECONDS = 120.0
@@ -28,99 +26,83 @@ _CLOSE = 0  # no signal has this number
 
 
 class SigtermHandler:
-    """While it is installed, SIGTERM sets `received`, and the handler from before is set aside."""
-
-    def __init__(self) -> None:
-        self.received = False
-        self._handler_before: Any = None
-
-    @property
-    def is_installed(self) -> bool:
-        return signal.getsignal(signal.SIGTERM) == self._handle
-
-    def install(self) -> bool:
-        """Returns False, and does nothing, off the main thread: Python lets no other thread handle signals."""
-        if threading.current_thread() is not threading.main_thread():
-            return False
-        self._handler_before = signal.signal(signal.SIGTERM, self._handle)
-        return True
-
-    def uninstall(self) -> None:
-        signal.signal(signal.SIGTERM, self._handler_before or signal.SIG_DFL)
-
-    def _handle(self, number: int, frame: FrameType | None) -> None:
-        self.received = True
-
-
-class RescuingSigtermHandler(SigtermHandler):
     """Gives the ranks a moment to stop together at a step boundary. Failing that, a side thread rescues and exits.
 
-    It is installed from its making until `close`, and also calls the handler from before.
+    It is installed from its making until `close`, and passes the signal on to `also`, if that is a function. Without
+    a `rescue` it only notes the signal. Off the main thread it does nothing: no other thread may handle signals.
     """
 
-    _active: RescuingSigtermHandler | None = None
+    _active: SigtermHandler | None = None
 
-    def __init__(self, rescue: Callable[[], None]) -> None:
-        super().__init__()
-        self._rescue = rescue
+    def __init__(self, rescue: Callable[[], None] | None, also: Any) -> None:
+        self.received = False
+        self._also = also
         self._closed = threading.Event()
+        self._stopping = False
+        if threading.current_thread() is not threading.main_thread():
+            return
         reader, self._writer = os.pipe()
         os.set_blocking(self._writer, False)
-        if not self.install():
-            os.close(reader)
-            os.close(self._writer)
-            return
+        self._handler_before = signal.signal(signal.SIGTERM, self._handle)
         # A rank inside a collective runs no Python handler, but the signal's number is still written to this pipe.
         self._wakeup_before = signal.set_wakeup_fd(self._writer, warn_on_full_buffer=False)
         if self._wakeup_before != -1:  # it is an event loop's, which can't do without it
             signal.set_wakeup_fd(self._wakeup_before)
-        RescuingSigtermHandler._active = self
-        SideThread(lambda thread: self._watch(thread, reader))
+        SigtermHandler._active = self
+        SideThread(lambda thread: self._watch(thread, reader, rescue))
+
+    def stand_down(self) -> None:
+        """The ranks have agreed to stop and are saving together, which the side thread must not cut short."""
+        self._stopping = True
 
     def close(self) -> None:
         self._closed.set()
-        if RescuingSigtermHandler._active is self:
+        if SigtermHandler._active is self:
             self.uninstall()
             self._wake_watcher(_CLOSE)
             os.close(self._writer)
 
     def uninstall(self) -> None:
-        RescuingSigtermHandler._active = None
+        SigtermHandler._active = None
         signal.set_wakeup_fd(self._wakeup_before)
-        super().uninstall()
+        if signal.getsignal(signal.SIGTERM) == self._handle:
+            signal.signal(signal.SIGTERM, self._handler_before or signal.SIG_DFL)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        super()._handle(number, frame)
+        self.received = True
         self._wake_watcher(number)
-        if callable(self._handler_before):
-            self._handler_before(number, frame)
+        if callable(self._also):
+            self._also(number, frame)
 
     def _wake_watcher(self, number: int) -> None:
         with contextlib.suppress(OSError):
             os.write(self._writer, bytes([number]))
 
-    def _watch(self, thread: SideThread, reader: int) -> None:
+    def _watch(self, thread: SideThread, reader: int, rescue: Callable[[], None] | None) -> None:
         with os.fdopen(reader, "rb", buffering=0) as signals:
             while (number := thread.rest(signals.read, 1)) != bytes([signal.SIGTERM]):
                 if number in (b"", bytes([_CLOSE])):
                     return
             self.received = True
             stopped_at_boundary = thread.rest(self._closed.wait, _BOUNDARY_SECONDS)
-            if stopped_at_boundary:
+            if stopped_at_boundary or rescue is None:
                 return
-            self._rescue_when_safe()
-            if not self._closed.is_set():
+            self._rescue_when_safe(rescue)
+            if self._is_needed():
                 for stream in sys.stdout, sys.stderr:
                     with contextlib.suppress(Exception):
                         stream.flush()
                 os._exit(PLANNED_STOP_STATUS)
 
-    def _rescue_when_safe(self) -> None:
+    def _is_needed(self) -> bool:
+        return not (self._closed.is_set() or self._stopping)
+
+    def _rescue_when_safe(self, rescue: Callable[[], None]) -> None:
         """Try until the rank holds a finished step, the loop ends by itself, or the time is up."""
         deadline = time.monotonic() + _GIVE_UP_SECONDS
-        while not self._closed.is_set():
+        while self._is_needed():
             try:
-                self._rescue()
+                rescue()
                 return
             except Exception as error:
                 may_pass = isinstance(error, NotRescuable) and not isinstance(error, Diverged)
@@ -144,8 +126,8 @@ def _after_fork() -> None:
 
 
 def _after_fork_in_child() -> None:
-    if RescuingSigtermHandler._active is not None:
-        RescuingSigtermHandler._active.uninstall()
+    if SigtermHandler._active is not None:
+        SigtermHandler._active.uninstall()
     _after_fork()
 
 

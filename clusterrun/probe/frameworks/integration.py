@@ -1,0 +1,439 @@
+"""What the framework integrations share: one fit's resume, its commits, and when it saves and stops.
+
+The framework owns the loop and the checkpoint's format. Its attachment calls an `Integration` as the fit begins, before
+and after each step, and around each save. An error in here must never reach the program: the rank then stands aside,
+and at the next vote all ranks do.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import os
+import signal
+import time
+from pathlib import Path
+from typing import Any, Callable, Iterator, NoReturn, Protocol
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from .. import program
+from ..notes import tell
+from ..rescue.committed_step import RESCUE_SECONDS, Diverged
+from ..rescue.sigterm import SigtermHandler
+from ..settings import TrainingSettings
+from . import loader_workers
+from .attaching import say_stands_aside
+from .batch_plan import JobBatch, Loader, plan_batches
+from .cutting.cutter import RECORDED_READINGS, Cutter
+from .cutting.losses import Term
+from .cutting.parts import Part
+from .patches import Patches
+from .randomness import RandomState
+from .ranks import Ranks
+from .rest_of_epoch import RecordedBatches, fixed_batch_size
+from .saving.commits import FitCommits
+from .saving.fit_folder import Saved
+from .saving.identity import Identity
+from .saving.resuming import KnownFit
+from .saving.snapshot import Snapshot, Weights
+from .voting import AfterStep, Votes
+
+SHARDED = "the state is sharded, so no rank holds all of it, and the periodic checkpoint stands"
+PLACE_FORMAT = 2  # of what is added to a framework's checkpoint; the first had no number
+
+_SECONDS_BETWEEN_LOSSES = 0.5
+
+
+class PlannedStop(SystemExit):
+    """All ranks have agreed to stop, and the checkpoint is written."""
+
+
+class CannotCut(RuntimeError):
+    pass
+
+
+class FrameworkState(Protocol):
+    def weights(self) -> Weights: ...
+
+    def writer(self, snapshot: Snapshot, *, step_just_ended: bool) -> Callable[[Path], Path]:
+        """Freeze the rest of the state into `snapshot`. Returns the function that later writes the checkpoint."""
+
+
+class Integration:
+    def __init__(self, framework: str, ranks: Ranks, *, asked: bool) -> None:
+        self.settings = TrainingSettings().overruled_by(os.environ)
+        self.job_batch = JobBatch.read(self.settings.batch_size, self.settings.accumulation, os.environ)
+        self.ranks = ranks
+        self.asked = asked  # the program has the added line
+        self.patches = Patches()  # undone when the fit ends
+        self.cutter = Cutter(ranks)
+        self.cutter.parts = self.job_batch.parts
+        self.active = True  # until all ranks have agreed to stand aside
+        self.step = 0
+        self.size_in_force = self.job_batch.size  # or an earlier one, if this has had no effect
+        self.growth = 1.0  # of the accumulation, by the shrinks that have had one
+        self._framework = framework
+        self._failed = False
+        self._fit: KnownFit | None = None
+        self._state: FrameworkState | None = None
+        self._commits: FitCommits | None = None
+        self._votes = Votes(ranks, after_every_step=asked)
+        self._sigterm: SigtermHandler | None = None
+        # An unchanged program still hears of a SIGTERM. One with the added line has left that to us.
+        self._programs_sigterm_handler = None if asked else signal.getsignal(signal.SIGTERM)
+        self._undo = contextlib.ExitStack()
+        self._report: dict[str, Any] = {"framework": framework}
+        self._saved_random_state: RandomState | None = None
+        self._saved_step = 0
+        self._saved_at = 0.0
+        self._loss_due_at = 0.0
+        self._accumulates = False  # it keeps the effective batch when the job's size shrinks
+        self._has_stepped = False
+        self._between_steps = False  # a validation or an epoch's end has come since the last commit
+        self._trouble_before = program.trouble()
+        loader_workers.obey_only_their_parent(self.patches)
+
+    # Errors of our own
+
+    @contextlib.contextmanager
+    def guarded(self) -> Iterator[None]:
+        """Around the integration's own work. No collective may be inside, since the other ranks would wait in it."""
+        try:
+            yield
+        except Exception as error:
+            if not self._failed:
+                self._failed = True
+                program.offer_rescue(None)
+                program.rescuable(None)
+                say_stands_aside(self._framework, f"{type(error).__name__}: {error}")
+
+    # The beginning
+
+    def find_checkpoint(self, identify: Callable[[], Identity]) -> Saved | None:
+        """This run's newest checkpoint of this fit, if it has one. All ranks must call this."""
+        if self.settings.checkpoint_dir is not None:
+            with self.guarded():
+                self._fit = KnownFit.find(identify, self.settings, self.ranks)
+                self.cutter.readings = [[Term(*term) for term in terms] for terms in self._fit.record.losses]
+        return self._fit.saved if self._fit else None
+
+    def plan_batches(self, own_accumulation: int, loader: Any, *, accumulates: bool) -> int:
+        """Decide on the cutting, once `cutter.obstacle` is known. Returns the accumulation to train with."""
+        job = self.job_batch
+        seen = Loader(fixed_batch_size(loader), self.length_of(loader), self.ranks.size)
+        before = self._fit.record.batches if self._fit else {}
+        plan = plan_batches(job, own_accumulation, seen, before, asked=self.asked, can_cut=not self.cutter.obstacle)
+        self.cutter.parts = plan.parts
+        self.size_in_force = plan.size_in_force
+        self.growth = job.growth * plan.accumulation_in_force / job.accumulation
+        self._report.update(size=plan.size_in_force, accumulation=plan.accumulation_in_force)
+        if not accumulates:
+            plan = plan._replace(accumulation=own_accumulation)
+        if self._fit:
+            self._fit.update(batches=plan.as_json())
+        if self.asked and plan.size_in_force == job.size:
+            self._compare_with_the_job(plan.accumulation, own_accumulation, seen.batch_size)
+        self._accumulates = accumulates and (self.asked or job.must_grow)
+        return plan.accumulation
+
+    def recorder_for(self, loader: Any) -> RecordedBatches | None:
+        return RecordedBatches.of(loader, self.ranks, self.size_in_force, lists_any=self.asked)
+
+    @staticmethod
+    def length_of(loader: Any) -> int | None:
+        try:
+            return len(loader)
+        except (TypeError, NotImplementedError):  # such as a DataLoader over a stream
+            return None
+
+    def _compare_with_the_job(self, accumulation: int, own_accumulation: int, own_size: int | None) -> None:
+        if accumulation != own_accumulation:
+            self.ranks.tell(f"The job's accumulation, {accumulation}, replaces the program's, {own_accumulation}.")
+        size = self.settings.batch_size
+        ranks = self.ranks.size if self.settings.batch_scope == "global" else 1
+        if size and own_size and own_size * ranks != size:
+            self.ranks.tell(f"The job's batch.size is {size}, but each rank's loader makes batches of {own_size}.")
+
+    def begin(self, step: int, last_step: float | None, state: FrameworkState | None, obstacle: str = "") -> None:
+        """Training goes on after `step`. `obstacle` says why no rank can save alone; without a `state`, none can save.
+
+        From here to the end, SIGTERM asks for a stop.
+        """
+        self._end_training()
+        self.step = self._saved_step = step
+        self._saved_at = time.monotonic()
+        self._has_stepped = False
+        self._state = state
+        self._report["later_fit"] = self._steps_before > 0
+        self.report()
+        if state is None:
+            return
+        if step or not self._steps_before:
+            program.resumed(self._steps_before + step)
+        is_known = last_step and 0 < last_step < math.inf
+        program.expect_steps(self._steps_before + int(last_step or 0) if is_known else None)
+        program.cooperate(accumulates=self._accumulates)
+        if self._fit is not None:
+            with self.guarded():
+                self._offer_rescue(self._fit, state, obstacle)
+        rescue = self._commits.rescue if self._commits and not obstacle else None
+        self._sigterm = SigtermHandler(rescue, also=self._programs_sigterm_handler)
+        self._undo.callback(self._sigterm.close)
+
+    def _offer_rescue(self, fit: KnownFit, state: FrameworkState, obstacle: str) -> None:
+        weights = Weights((), ()) if obstacle else state.weights()
+        self._commits = FitCommits(fit.folder, self.settings, weights, self.step, self._steps_before)
+        self._commits.obstacle = obstacle
+        if obstacle:
+            self.ranks.tell(f"No checkpoint can be taken during a hang: {obstacle}.")
+        hook = register_optimizer_step_pre_hook(_never_compiled(self._before_optimizer_step))
+        self._undo.callback(hook.remove)
+        program.offer_rescue(self._commits.rescue)
+
+    @property
+    def _steps_before(self) -> int:
+        return self._fit.record.steps_before if self._fit else 0
+
+    def report(self) -> None:
+        """Show the supervisor how the batches are cut, as JSON with the fields of `Attachment`."""
+        cutter = self.cutter
+        parts = cutter.parts if cutter.has_cut and not cutter.obstacle else 1
+        cutting = {"parts": parts, "obstacle": cutter.obstacle, "least_samples": cutter.least_samples}
+        program.report_attachment(json.dumps({**self._report, **cutting}))
+
+    def in_lockstep(self, parts: list[Part]) -> list[Part]:
+        """The passes to make for a batch in parts. All ranks must call this."""
+        if not self.cutter.has_cut:
+            self.cutter.has_cut = True
+            self.report()  # now, since this very batch may be the one that still doesn't fit
+        return self.cutter.in_lockstep(parts)
+
+    def refuse_to_cut(self, obstacle: str) -> NoReturn:
+        """For what shows only once a batch is cut. Going on would change the experiment, so the attempt ends."""
+        self.cutter.obstacle = obstacle
+        self.report()
+        raise CannotCut(f"clusterrun can't cut this program's batches: {obstacle}.")
+
+    # The place in the run, which goes into every checkpoint
+
+    def place(self, random_state: RandomState) -> dict[str, Any]:
+        return {
+            "format": PLACE_FORMAT,
+            "size": self.size_in_force,
+            "random": json.dumps(random_state.as_json(self.ranks.rank)),
+        }
+
+    def loaded(self, place: dict[str, Any]) -> None:
+        """Take note of what a checkpoint's `place` was."""
+        with self.guarded():
+            self._saved_random_state = RandomState.for_rank(json.loads(place.get("random", "null")), self.ranks.rank)
+
+    def restore_randomness(self) -> None:
+        """Go on with the checkpoint's random numbers. Only the first call after a load does anything."""
+        state = self._saved_random_state
+        self._saved_random_state = None
+        if state is not None:
+            with self.guarded():
+                state.restore()
+
+    # Steps
+
+    def step_begins(self) -> None:
+        """Once the step's first batch is fetched, and before the framework counts it."""
+        self.restore_randomness()
+        self._trouble_before = program.trouble()
+        if self._between_steps:
+            self._between_steps = False
+            self._commit(step_just_ended=False)
+
+    def between_steps(self) -> None:
+        """A validation or an epoch's end comes now. It is committed in turn, so that a rescue need not repeat it."""
+        self._between_steps = self._has_stepped
+
+    def _before_optimizer_step(self, _optimizer: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        commits = self._commits
+        closure = kwargs.get("closure")
+        if commits is None:
+            return None
+        if not callable(closure):
+            commits.begin_change()
+            return None
+
+        def closure_then_change() -> Any:  # Lightning makes a step's last forward and backward pass in here
+            loss = closure()
+            commits.begin_change()
+            return loss
+
+        return args, {**kwargs, "closure": closure_then_change}
+
+    def log_loss(self, loss: torch.Tensor, factor: float) -> None:
+        """Only now and then, since reading it makes the host wait for the GPU."""
+        now = time.monotonic()
+        if now >= self._loss_due_at:
+            self._loss_due_at = now + _SECONDS_BETWEEN_LOSSES
+            program.log({"loss": float(loss) * factor})
+
+    def step_was_lost(self, passes: int) -> bool:
+        """Whether the program has swallowed an OOM, and given up a step that should have had `passes` backward passes.
+
+        That step is not committed, and not voted on: the other ranks are still in it.
+        """
+        ooms, backwards = program.trouble()
+        has_changed = self._commits is None or self._commits.changing
+        return ooms != self._trouble_before[0] and backwards - self._trouble_before[1] < passes and not has_changed
+
+    def step_ended(self, step: int, *, is_whole: bool = True) -> AfterStep:
+        """Commit the step, and agree with the other ranks on what all are to do now. All ranks must call this.
+
+        Unless it `is_whole`, gradients may be waiting for a later optimizer step, so it is not committed.
+        """
+        if not self.active:
+            return AfterStep.NOTHING
+        self.step = step
+        program.beat(self._steps_before + step)
+        if not self._has_stepped or self._readings_changed():
+            self._record_first_steps()
+        if self._state is None:
+            return AfterStep.NOTHING
+        if is_whole:
+            self._commit(step_just_ended=True)
+            if self._save_is_due() and self._saves_alone():
+                self._save_alone()
+        after_step = self._votes.after_step(self._own_vote())
+        if after_step is AfterStep.STAND_ASIDE:
+            self.active = False
+            self._end_training()
+            program.stop_cooperating()
+            return AfterStep.NOTHING
+        if after_step is AfterStep.SAVE_AND_STOP and self._sigterm:
+            self._sigterm.stand_down()
+        return after_step
+
+    def _readings_changed(self) -> bool:
+        return self._fit is not None and len(self._fit.record.losses) < len(self.cutter.readings[:RECORDED_READINGS])
+
+    def _record_first_steps(self) -> None:
+        self._has_stepped = True
+        self.report()
+        if self._fit is not None and self._readings_changed():
+            self._fit.update(losses=self.cutter.readings[:RECORDED_READINGS])
+
+    def _commit(self, *, step_just_ended: bool) -> None:
+        commits = self._commits
+        state = self._state
+        if commits is None or state is None or self._failed:
+            return
+
+        def take_snapshot() -> Snapshot:
+            # A model gets its shape in its first step, and programs change it between epochs.
+            if not step_just_ended or not commits.has_committed:
+                commits.weights = state.weights()
+            snapshot = Snapshot(commits.weights)
+            snapshot.write = state.writer(snapshot, step_just_ended=step_just_ended)
+            return snapshot
+
+        with self.guarded():
+            commits.commit(self.step, take_snapshot)
+
+    def _own_vote(self) -> AfterStep:
+        if self._failed:
+            return AfterStep.STAND_ASIDE
+        if program.stop_requested() or (self._sigterm and self._sigterm.received):
+            return AfterStep.SAVE_AND_STOP
+        return AfterStep.SAVE if self._save_is_due() and not self._saves_alone() else AfterStep.NOTHING
+
+    # Saving
+
+    def _save_is_due(self) -> bool:
+        steps = self.settings.every_steps
+        seconds = self.settings.every_seconds
+        if steps:
+            return self.step - self._saved_step >= steps
+        return bool(seconds and time.monotonic() - self._saved_at >= seconds)
+
+    def _saves_alone(self) -> bool:
+        """A periodic checkpoint that the program didn't ask for is kept out of its folder, where it would count."""
+        return not self.asked and self._commits is not None and not self._commits.obstacle
+
+    def _save_alone(self) -> None:
+        assert self._commits is not None
+        self._saved_step = self.step
+        self._saved_at = time.monotonic()
+        if self.ranks.rank != 0 or self._failed:
+            return
+        try:
+            with program.phase("saving"):
+                self._commits.save_periodically()
+        except Diverged:
+            program.saves_diverged_weights()
+        except Exception as error:
+            tell(f"A periodic checkpoint could not be written, and training goes on: {error}")
+
+    def save_together(self, step: int, write: Callable[[], Path | None]) -> None:
+        """Around the framework's own save. `write` returns the checkpoint's path, if training can go on from it."""
+        with program.phase("saving"), program.saving(None):
+            program.before_save()
+            path = write()
+            if path is not None:
+                self._note_own_checkpoint(step, path)
+
+    def _note_own_checkpoint(self, step: int, path: Path) -> None:
+        self._saved_step = step
+        self._saved_at = time.monotonic()
+        if self._fit is not None and self._commits is not None:
+            entry = self._commits.entry_for_own(step)
+            if self.ranks.rank == 0:
+                with contextlib.suppress(OSError):  # such as one that is not on a file system
+                    self._fit.folder.add_own(entry, path)
+        program.saved(self._steps_before + step)
+
+    def stop(self) -> NoReturn:
+        if self.ranks.rank == 0:
+            print(f"clusterrun: Stopping as asked, with a checkpoint of step {self.step}.", flush=True)
+        raise PlannedStop(program.PLANNED_STOP_STATUS)
+
+    # The end
+
+    def end(self, error: BaseException | None) -> None:
+        """The fit is over, or `error` is leaving it."""
+        program.inside_step(False)
+        got_sigterm = self._sigterm is not None and self._sigterm.received
+        try:
+            if error is None and self._fit is not None:
+                self._fit.update(steps=self.step)
+            elif error is not None and not isinstance(error, PlannedStop):
+                self._rescue_after(error)
+        finally:
+            self._end_training()
+            self.patches.undo()
+        if error is None and not self.asked:
+            program.stop_cooperating()
+            if got_sigterm and not callable(self._programs_sigterm_handler):
+                signal.raise_signal(signal.SIGTERM)  # it came too late for a vote, and must not be lost
+        if got_sigterm and isinstance(error, Exception):
+            tell(f"Stopping after SIGTERM, on {type(error).__name__}: {error}")  # usually a peer has exited
+            raise SystemExit(program.PLANNED_STOP_STATUS) from error
+
+    def _rescue_after(self, error: BaseException) -> None:
+        commits = self._commits
+        if commits is None or commits.obstacle or self._failed:
+            return
+        commits.release_reserve()
+        failure = program.rescue_now(RESCUE_SECONDS)
+        if failure:
+            tell(f"A rank could not save step {commits.step} after {type(error).__name__}: {failure}")
+
+    def _end_training(self) -> None:
+        if self._commits is not None:
+            program.offer_rescue(None)
+            program.rescuable(None)
+        self._commits = None
+        self._undo.close()
+
+
+def _never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    disable = getattr(getattr(torch, "compiler", None), "disable", None)
+    return disable(function) if disable else function

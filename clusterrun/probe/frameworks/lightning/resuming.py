@@ -1,0 +1,124 @@
+"""Puts Lightning's loops at the very place of a checkpoint.
+
+By itself, Lightning starts the loader over, leaves out a validation that was due, and has the epoch's hooks and its
+plateau scheduler miss their turn. So the first batch after a resume is led by hand.
+"""
+
+from __future__ import annotations
+
+import copy
+from typing import Any, Callable
+
+import torch
+
+from ..integration import Integration
+from ..rest_of_epoch import RecordedBatches
+from ..saving.fit_folder import Saved
+
+# In a checkpoint's place, where it was taken between two batches. Lightning's own are taken inside a hook.
+STEP_ENDED = "step ended"  # and the validation that may be due has not begun
+STEP_BEGINS = "step begins"
+
+
+def is_older(given: Any, saved: Saved) -> bool:
+    """Whether the checkpoint that the program asks for, if any, is no further on than this run's newest."""
+    try:
+        step = torch.load(given, map_location="meta", weights_only=False)["global_step"] if given else 0
+    except Exception:  # it is in a format or a place that only Lightning can read, or it is damaged
+        return True
+    return bool(step <= saved.step)
+
+
+class Resumption:
+    def __init__(self, trainer: Any, integration: Integration, place: dict[str, Any]) -> None:
+        self._trainer = trainer
+        self._integration = integration
+        self._place = place
+        self._moment = place.get("moment")
+        self._epoch = -1
+        self._done: int | None = None  # batches of the epoch; None where the loader starts from its beginning
+        self._lent_a_step = False
+
+    def before_the_loop(self) -> None:
+        """At `max_steps` Lightning would not enter the loop, and so leave out the last validation."""
+        loop = self._trainer.fit_loop.epoch_loop
+        self._lent_a_step = self._moment == STEP_ENDED and loop.max_steps == self._trainer.global_step
+        loop.max_steps += self._lent_a_step
+
+    def find_the_place(self, batches: RecordedBatches | None) -> None:
+        trainer = self._trainer
+        self._epoch = trainer.current_epoch
+        counts = trainer.fit_loop.epoch_loop.batch_progress.current
+        length = trainer.num_training_batches
+        in_mid_epoch = trainer.fit_loop.restarting and counts.processed > 0
+        if not (self._moment or in_mid_epoch):
+            return
+        if not self._moment and trainer.fit_loop.epoch_loop.batch_progress.is_last_batch:
+            self._set_count(max(counts.processed, length) if length < float("inf") else counts.processed)
+            return
+        done = batches.go_on(self._place, length) if batches is not None else None
+        if done is None or batches is None:
+            if counts.processed and not hasattr(trainer.train_dataloader, "load_state_dict"):
+                self._tell("Lightning can't find its place in this loader: this epoch may repeat and skip data.")
+            done = counts.processed
+        elif len(batches.batches) > length:
+            self._tell("At this batch size the rest of the epoch is longer than a whole one, so its end is left out.")
+        self._done = done
+        self._set_count(done)
+
+    def _set_count(self, done: int) -> None:
+        counts = self._trainer.fit_loop.epoch_loop.batch_progress.current
+        more = done - counts.processed
+        vars(counts).update({name: count + more for name, count in vars(counts).items()})
+
+    def before_the_epoch(self, on_advance_start: Callable[[], None]) -> None:
+        on_advance_start()
+        if getattr(self._trainer.fit_loop, "restarted_mid_epoch", False) and self._done is not None:
+            self._call_the_epochs_hooks()
+
+    def _call_the_epochs_hooks(self) -> None:
+        """A program sets up in `on_train_epoch_start` what no checkpoint holds. What one does hold stays as loaded."""
+        trainer = self._trainer
+        module = trainer.lightning_module
+        schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+        states = copy.deepcopy([scheduler.state_dict() for scheduler in schedulers])
+        groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+        rates = [copy.copy(group["lr"]) for group in groups]
+        outer_hook = module._current_fx_name
+        module._current_fx_name = "on_train_epoch_start"  # which allows `log`
+        for callback in trainer.callbacks:
+            if not callback.state_dict():
+                callback.on_train_epoch_start(trainer, module)
+        module.on_train_epoch_start()
+        module._current_fx_name = outer_hook
+        for scheduler, state in zip(schedulers, states):
+            scheduler.load_state_dict(state)
+        for group, rate in zip(groups, rates):
+            group["lr"] = rate
+
+    def first_batch(self, fetcher: Any) -> bool:
+        """Get ready for it. False if there is to be none yet, since the checkpoint's own step has its end to come."""
+        trainer = self._trainer
+        fit_loop = trainer.fit_loop
+        loop = fit_loop.epoch_loop
+        loop.max_steps -= self._lent_a_step
+        counts = loop.batch_progress.current
+        if self._done is None or trainer.current_epoch != self._epoch:
+            if not counts.ready:  # Lightning started the loader before it told the sampler which epoch this is
+                self._integration.restore_randomness()
+                self._start_again(fetcher, 0)
+            return True
+        vars(counts).update(dict.fromkeys(vars(counts), self._done))
+        self._start_again(fetcher, self._done)
+        if self._moment:
+            loop.restarting = False
+        fit_loop._restarting = False  # or the plateau scheduler would miss this epoch
+        return self._moment != STEP_ENDED
+
+    def _start_again(self, fetcher: Any, done: int) -> None:
+        if not hasattr(self._trainer.train_dataloader, "load_state_dict"):
+            iter(fetcher)
+            fetcher.fetched += done
+
+    def _tell(self, text: str) -> None:
+        self._integration.ranks.tell(text)

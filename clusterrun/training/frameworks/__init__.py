@@ -1,1 +1,0 @@
-"""What the integrations with SpeechBrain, Lightning and the Hugging Face Trainer share."""
