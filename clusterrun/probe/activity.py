@@ -42,6 +42,7 @@ _COMPILER_FILES = (
     "triton/compiler/compiler.py",
     "numba/core/compiler.py",
 )
+_WRAPPERS = "/probe/frameworks/"  # an integration's frames would crowd out the program's
 _LOADER_FILE = "torch/utils/data/dataloader.py"
 _TELLING_FILES = (*_COLLECTIVE_FILES, *_DDP_FILES, *_COMPILER_FILES, _LOADER_FILE)
 _MOST_FRAMES_SHOWN = 60
@@ -81,7 +82,8 @@ def classify(stack: Sequence[Frame]) -> tuple[Activity, str]:
 
 
 def format_stack(stack: Sequence[Frame]) -> str:
-    return "\n".join(f"{file}:{line} in {function}" for file, line, function in stack[:_MOST_FRAMES_SHOWN])
+    shown = [frame for frame in stack if _WRAPPERS not in frame[0]][:_MOST_FRAMES_SHOWN]
+    return "\n".join(f"{file}:{line} in {function}" for file, line, function in shown)
 
 
 def _outside_imports(stack: Sequence[Frame]) -> Sequence[Frame]:

@@ -140,6 +140,8 @@ class Deadlines:
             return busy, busy  # someone suspended the job
         # A rank that waits for a peer shares that peer's deadline.
         deciding = [rank for rank in live if not rank.call or rank.phase]
+        if any(_is_stuck_in_an_oom(rank) for rank in live):
+            deciding = [rank for rank in deciding if not rank.call or rank.phase_timeout]
         limits = [self._limit(rank) for rank in deciding] or [self._limit_when_all_wait(ranks, live)]
         if len({rank.task for rank in ranks}) < self._tasks:
             limits.append(Limit(self._timeouts.startup, "startup_timeout"))
@@ -161,7 +163,8 @@ class Deadlines:
         else:
             usual = Limit(timeouts.pause, "pause_timeout")
         # A rank that went on to other work after an OOM has dealt with it, as far as its next pause is concerned.
-        carried_on = rank.phase or rank.activity in (Activity.DATA, Activity.COMPILE, Activity.EXITING)
+        in_a_later_phase = rank.phase and not _is_stuck_in_an_oom(rank)
+        carried_on = in_a_later_phase or rank.activity in (Activity.DATA, Activity.COMPILE, Activity.EXITING)
         if (rank.oom_unanswered and not carried_on) or (rank.oom_fresh and in_step and rank.started):
             return min(usual, self._oom_limit())
         return usual
@@ -181,6 +184,11 @@ class Deadlines:
     def _oom_limit(self) -> Limit:
         learned = Limit(max(LEAST_AFTER_OOM_SECONDS, AFTER_OOM_FACTOR * self.longest_step), "the limit after an OOM")
         return min(learned, self._step_limit())
+
+
+def _is_stuck_in_an_oom(rank: Heartbeat) -> bool:
+    """Whether it is still in the handler of an OOM, and has taken no batch and begun no forward pass since."""
+    return rank.oom_unanswered and bool(rank.handling) and rank.handling == rank.oom and not rank.call
 
 
 def _advanced(before: Heartbeat, after: Heartbeat) -> bool:

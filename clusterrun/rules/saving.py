@@ -26,6 +26,11 @@ def reachable(ranks: Sequence[Heartbeat]) -> list[Heartbeat]:
     return [rank for rank in ranks if rank.activity not in _OUT_OF_REACH and not rank.worker_lost]
 
 
+def is_writing(rank: Heartbeat) -> bool:
+    """A framework's own save is full of collectives. A rank that waits in one for a hung peer will never finish."""
+    return rank.saving and not (rank.attachment and rank.call)
+
+
 def choose_rescuer(ranks: Sequence[Heartbeat], tried: Collection[int]) -> Heartbeat | None:
     """The rank that is furthest on; among equals, one that has not run out of memory."""
     saved = saved_step(ranks)
@@ -45,7 +50,7 @@ def worth_waiting_for_a_commit(ranks: Sequence[Heartbeat]) -> bool:
 
 
 def nothing_to_lose(ranks: Sequence[Heartbeat]) -> bool:
-    if any(rank.saving for rank in reachable(ranks)):
+    if any(map(is_writing, reachable(ranks))):
         return False
     if reached_step(ranks) == NONE:
         return not any(rank.steps for rank in ranks)

@@ -1,9 +1,11 @@
 # An unmodified program for the Trainer. As it stands, this runs anywhere: two ranks on the CPU, on bundled digits.
 #   clusterrun submit job.yaml vars.data=/data/speech_commands resources.gpus_per_node=2 vars.use_cpu=false
+#
+# It needs no `batch` or `resume`: the integration attaches by itself, cuts the batches and finds the checkpoint.
 name: huggingface
 command: >-
-  python train.py --per_device_train_batch_size {batch_size} --gradient_accumulation_steps {accumulation}
-  --per_device_eval_batch_size {batch_size} --output_dir {run_dir}/exp --save_steps {save_steps} --save_total_limit 3
+  python train.py --output_dir {run_dir}/exp --save_steps {save_steps} --save_total_limit 3
+  --per_device_train_batch_size 16 --per_device_eval_batch_size 16
   --data {data} --num_train_epochs {epochs} --dataloader_num_workers {workers} --use_cpu {use_cpu}
   --learning_rate 0.003 --eval_strategy epoch --logging_strategy epoch --disable_tqdm true --report_to none
 vars:
@@ -16,7 +18,3 @@ env: {OMP_NUM_THREADS: 1}
 resources:
   tasks_per_node: 2   # remove this to get one rank for each GPU
   time: 1h
-batch: {size: 16}
-resume:
-  glob: "{run_dir}/exp/checkpoint-*/trainer_state.json"   # written last, so a half-written checkpoint lacks it
-  args: --resume_from_checkpoint {run_dir}/exp/checkpoint-{checkpoint_number}

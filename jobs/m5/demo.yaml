@@ -14,4 +14,4 @@ resources:
 batch:
   size: 16
   min: 2
-checkpoint: {every: 50}
+checkpoint: {every: never}   # so that all that is kept is the rescue's work

@@ -1,11 +1,7 @@
 # The same recipe with --data_parallel_backend: one process drives all the GPUs of one node. It needs a GPU.
-#
-# KEEP `-m clusterrun.training.speechbrain`: job.yaml says why.
 name: speechbrain-dp
 command: >-
-  python -m clusterrun.training.speechbrain train.py hparams.yaml --data_parallel_backend
-  --batch_size {batch_size} --grad_accumulation_factor {accumulation}
-  --output_folder {run_dir}/exp --noprogressbar
+  python train.py hparams.yaml --data_parallel_backend --batch_size 32 --output_folder {run_dir}/exp --noprogressbar
   --data_folder {data} --number_of_epochs {epochs} --num_workers {workers}
 launch: self          # SpeechBrain refuses this backend where RANK is set
 vars:
@@ -16,5 +12,3 @@ resources:
   gpus_per_node: 2
   tasks_per_node: 1
   time: 1h
-batch: {size: 32, min: 2}   # for all the GPUs together; keep `min` at their number
-checkpoint: {every: 15m}

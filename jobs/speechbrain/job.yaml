@@ -1,13 +1,10 @@
 # An unmodified SpeechBrain recipe. As it stands, this runs anywhere: two ranks on the CPU, on bundled digits.
 #   clusterrun submit job.yaml vars.data=/data/speech_commands resources.gpus_per_node=2 vars.backend=nccl
 #
-# KEEP `-m clusterrun.training.speechbrain`, unless the recipe calls attach(brain) itself. SpeechBrain alone notes its
-# place in an epoch as a count of batches, so after a shrink it would train on part of the epoch TWICE.
+# It needs no `batch` or `resume`: the integration attaches by itself, cuts the batches and finds the checkpoint.
 name: speechbrain
 command: >-
-  python -m clusterrun.training.speechbrain train.py hparams.yaml
-  --batch_size {batch_size} --grad_accumulation_factor {accumulation}
-  --output_folder {run_dir}/exp --distributed_backend {backend} --noprogressbar
+  python train.py hparams.yaml --output_folder {run_dir}/exp --distributed_backend {backend} --noprogressbar
   --data_folder {data} --number_of_epochs {epochs} --num_workers {workers}
   $([ "$CLUSTERRUN_GPUS_PER_NODE" = 0 ] && echo --device cpu)
 vars:
@@ -19,6 +16,3 @@ env: {OMP_NUM_THREADS: 1}
 resources:
   tasks_per_node: 2   # remove this to get one rank for each GPU
   time: 1h
-batch: {size: 16}     # on each rank; with dynamic batching, pass it as --max_batch_length
-checkpoint: {every: 15m}
-# No `resume`: SpeechBrain finds the newest checkpoint in its output folder.

@@ -16,4 +16,4 @@ resources:
   tasks_per_node: 2
 batch:
   size: 8
-checkpoint: {every: 100}
+checkpoint: {every: never}   # so that all that is kept is the rescue's work, wherever the fault falls

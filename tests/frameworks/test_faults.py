@@ -8,10 +8,10 @@ from tests.support.user import DONE, story
 pytestmark = pytest.mark.timeout(1200)  # each start of a library can take minutes on a busy machine
 
 RECOVERIES = {
-    "swallowed OOM": ("out_of_memory", [1], "shrink"),
-    "raised OOM": ("out_of_memory", [1], "shrink"),
-    "kill": ("killed", [1], "restart"),
-    "planned stop": ("killed", [], "restart"),
+    "swallowed OOM": ("out_of_memory", "shrink"),
+    "raised OOM": ("out_of_memory", "shrink"),
+    "kill": ("killed", "restart"),
+    "planned stop": ("killed", "restart"),
 }
 
 
@@ -20,10 +20,12 @@ RECOVERIES = {
 def test_a_fault_at_each_place_costs_no_step_and_changes_no_weight(user, framework, fault):
     first_of_epoch_2 = toys.STEPS_IN_AN_EPOCH[framework] + 1
     places = [("last", 2), ("first", first_of_epoch_2), ("epoch's end", 2), ("validation", 3)]
-    run, toy = toys.submit(user, framework, *([fault, *place] for place in places))
+    # The ranks vote on a stop only a few times a second, and quick steps would be past the next place by then.
+    seconds = 0.15 if fault == "planned stop" else 0
+    run, toy = toys.submit(user, framework, *([fault, *place] for place in places), seconds=seconds)
     status = run.finish("completed")
 
-    assert [(cause, action) for cause, _, action in story(status)[:-1]] == [RECOVERIES[fault][::2]] * 4
+    assert [(cause, action) for cause, _, action in story(status)[:-1]] == [RECOVERIES[fault]] * 4
     assert story(status)[-1] == DONE
     assert toy.redone() == [0, 0, 0, 0]
     toy.assert_ends_like(toys.plain_run(user, framework))

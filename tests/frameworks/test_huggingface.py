@@ -20,8 +20,8 @@ def test_the_trainer_survives_a_hang_unmodified_and_a_stop_with_the_added_line(u
 
     assert story(status) == [SHRUNK, ("killed", [], "restart"), DONE]
     assert status["attempts"][0]["hung"] and not status["effective_batch_changed"]
-    assert [shipped.first_step(run, attempt) for attempt in (1, 2, 3)] == [1, 5, 8]
+    assert [shipped.first_step(run, attempt) for attempt in (1, 2, 3)] == [1, 6, 8]
     assert [shipped.largest_batch(run, attempt) for attempt in (1, 2, 3)] == [16, 8, 8]
     assert "Saved step 7" in run.explain()
-    # The Trainer always fills an epoch's last batches with its first samples: here to 304, 19 x 8 on each rank.
-    assert shipped.uses(run) == {1: RECORDINGS - 4, 2: 4}
+    # The Trainer always fills an epoch's last batches with its first samples: here to 320, 10 x 16 on each rank.
+    assert shipped.uses(run) == {1: RECORDINGS - 20, 2: 20}

@@ -31,7 +31,7 @@ def test_an_unmodified_program_on_two_nodes_survives_a_hang_and_leaves_requeuein
 
     assert story(status) == [SHRUNK, DONE]
     assert status["attempts"][0]["hung"] and not status["effective_batch_changed"]
-    assert (shipped.first_step(run, 2), shipped.largest_batch(run, 2)) == (shipped.STEPS_IN_AN_EPOCH + 1, 8)
+    assert (shipped.first_step(run, 2), shipped.largest_batch(run, 2)) == (13, 8)
     assert shipped.uses(run) == {2: RECORDINGS}
     assert (slurm.all_jobs(), slurm.job(1, "RestartCnt")) == (["1"], "0")
 
@@ -52,7 +52,7 @@ def test_with_the_callback_and_ranks_of_its_own_it_survives_a_hang_and_preemptio
     status = run.finish("completed")
 
     assert story(status) == [SHRUNK, ("preempted", [], "restart"), DONE]
-    assert shipped.first_step(run, 2) == 5
+    assert shipped.first_step(run, 2) == 6
     assert shipped.first_step(run, 3) == max(shipped.ledger(run, 2)) + 1 == 14
     assert [shipped.largest_batch(run, attempt) for attempt in (1, 2, 3)] == [16, 8, 8]
     assert shipped.uses(run) == {2: RECORDINGS}

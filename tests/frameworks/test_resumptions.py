@@ -38,7 +38,7 @@ def test_what_a_resumption_repeats_and_skips(tmp_path, monkeypatch):
         "Lightning, from an epoch's end, with max_steps": exact(13),
         "Lightning, from an epoch's last batch": exact(13),
         "Lightning, from a validation in mid-step": exact(2),
-        "Lightning, SIGTERM in an epoch's last step, from last.ckpt": exact(14),
+        "Lightning, SIGTERM in an epoch's last step, from last.ckpt": exact(13),
         "Trainer alone": {"repeated": 0, "skipped": 0},
         "Trainer, a save due at an epoch's end": exact(13, "evaluation"),
         "Trainer, SIGTERM": exact(7, "evaluation"),

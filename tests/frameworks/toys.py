@@ -60,8 +60,8 @@ class Toy:
         assert self.final_steps() == plain.final_steps()
         ours, theirs = self.result(fit), plain.result(fit)
         assert ours.pop("weights") == pytest.approx(theirs.pop("weights"), rel=0, abs=1e-11)
-        # The frameworks average a validation's losses in single precision.
-        assert ours.pop("best") == pytest.approx(theirs.pop("best"), rel=1e-5)
+        # The best checkpoint's loss. The frameworks average a validation's losses in single precision.
+        assert ours["best"].pop() == pytest.approx(theirs["best"].pop(), rel=1e-5)
         assert ours == theirs
 
 

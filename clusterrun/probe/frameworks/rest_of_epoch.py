@@ -43,9 +43,12 @@ class Epoch(NamedTuple):
     listed: list[str]  # each rank's batches, as JSON; empty if they were not listed
     checksums: list[int]  # or else this rank's batches so far: of the first, the first two, and so on
     random_state: RandomState | None
+    loaded: dict[str, Any] | None = None  # the place that it was resumed at, until a batch is taken from there
 
     def place(self, done: int, rank: int, end: int | None = None) -> dict[str, Any]:
         """For a checkpoint, after `done` batches. `end` is where the framework ends the epoch, if it does so early."""
+        if self.loaded:
+            return self.loaded
         if self.listed:
             left = [json.loads(batches)[done:end] for batches in self.listed]
             return {"rest": json.dumps({"size": self.size, "ranks": left}, separators=(",", ":"))}
@@ -102,14 +105,14 @@ class RecordedBatches:
         self._skip = None
         if skip is None:
             self.batches = [copy.copy(batch) for batch in drawn]  # a sampler may fill the same list again
-        self.epoch = Epoch(self._size, [], [], None)
+            self.epoch = Epoch(self._size, [], [], None)
         yield from self.batches[skip:]
 
     def _as_they_come(self, random_state: RandomState, drawn: Iterator[Indices]) -> Iterator[Indices]:
         _, done, expected, saved_state = self._replay or (None, 0, 0, {})
         skip = self._skip or 0
         self._replay = self._skip = None
-        self.epoch = Epoch(self._size, [], [], random_state)
+        self.epoch = Epoch(self._size, [], [], random_state, self.epoch.loaded if done else None)
         checksum = 0
         for count, batch in enumerate(drawn, start=1):
             checksum = zlib.crc32(repr(batch).encode(errors="replace"), checksum)
@@ -132,8 +135,7 @@ class RecordedBatches:
         except TypeError:  # the indices are no plain values
             own = ""
         listed = self._ranks.gather(own)
-        if all(listed):
-            self.epoch = self.epoch._replace(listed=listed)
+        self.epoch = self.epoch._replace(listed=listed if all(listed) else [], loaded=None)
 
     def go_on(self, place: dict[str, Any], length: float, *, multiple: int = 1, skips: bool = True) -> int | None:
         """Make the next epoch begin at a saved `place`. Returns how many batches count as done, or None if it can't.
@@ -156,7 +158,12 @@ class RecordedBatches:
         else:
             return None
         self._skip = done if skips else 0
+        self.epoch = self.epoch._replace(loaded={key: place[key] for key in ("rest", "replay") if key in place})
         return done
+
+    def begin_afresh(self) -> None:
+        """Take `go_on` back, for an epoch that has no batch left: the framework may never read it."""
+        self._skip = self._replay = None
 
     def share_of(self, rest: str) -> list[Indices]:
         """This rank's share of a saved rest, cut to the present batch size."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from clusterrun.probe.durations import format_duration
 from clusterrun.records.heartbeat import Heartbeat
-from clusterrun.rules.saving import choose_rescuer, nothing_to_lose, reachable, worth_waiting_for_a_commit
+from clusterrun.rules.saving import choose_rescuer, is_writing, nothing_to_lose, reachable, worth_waiting_for_a_commit
 from clusterrun.watchdog.attempt.workers import Workers
 
 _MOST_TRIES = 3  # what stops one rank from saving mostly stops all
@@ -52,6 +52,6 @@ def _await_answer(workers: Workers, rescuer: Heartbeat | None, deadline: float) 
         ranks = reachable(workers.ranks)
         asked = [rank for rank in ranks if rescuer and rank.key == rescuer.key and not rank.holds_gil]
         answered = all(rank.rescues_answered == workers.orders.rescue for rank in asked)
-        return answered and not any(rank.saving for rank in ranks)
+        return answered and not any(map(is_writing, ranks))
 
     return workers.wait_until(settled, deadline - workers.clock.now())

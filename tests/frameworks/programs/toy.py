@@ -57,7 +57,7 @@ def optimizer_for(parameters):
 
 
 def plateau_for(optimizer):
-    """It lowers the rate at every validation but the first, so one that is left out or repeated shows in the weights."""
+    """Each validation but the first lowers the rate, so one that is left out or repeated shows in the weights."""
     return torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, mode="max", factor=0.7, patience=0, threshold=10)
 
 
@@ -149,11 +149,13 @@ def be_told_to_stop(place):
 
 FAULTS = {
     "swallowed OOM": swallow_an_oom_and_hang,
+    "hang": lambda _: threading.Event().wait(),
     "raised OOM": run_out_of_memory,
     "kill": lambda _: os.kill(os.getpid(), signal.SIGKILL),
     "planned stop": be_told_to_stop,
 }
 LEDGER = Ledger()
+exec(OPTIONS.get("first", ""))  # whatever else a test wants changed
 
 
 def report(model, **more):

@@ -61,6 +61,8 @@ class Resumption:
             if counts.processed and not hasattr(trainer.train_dataloader, "load_state_dict"):
                 self._tell("Lightning can't find its place in this loader: this epoch may repeat and skip data.")
             done = counts.processed
+        elif done >= length:
+            batches.begin_afresh()
         elif len(batches.batches) > length:
             self._tell("At this batch size the rest of the epoch is longer than a whole one, so its end is left out.")
         self._done = done

@@ -36,8 +36,13 @@ def describe(owner: Any, model: torch.nn.Module, folder: Any, settings: Iterable
         kind=f"{script} {type(owner).__name__} {task} {_checksum(shapes)}",
         folder=os.path.abspath(str(folder)),
         weights=_checksum(weights),
-        setup=_checksum([mark for each in settings for mark in _marks(each)]),
+        setup=_checksum([_chosen_seed(), *(mark for each in settings for mark in _marks(each))]),
     )
+
+
+def _chosen_seed() -> int | None:
+    """None where the program set none: torch then draws one of 64 bits."""
+    return torch.initial_seed() if torch.initial_seed() < 2**32 else None
 
 
 def _shape(parameter: Any) -> tuple[int, ...]:

@@ -15,7 +15,7 @@ class Identity:
     kind: str  # the script, the framework, the model's class and its shapes: the same at every start
     folder: str  # of its checkpoints; it may be new at each start
     weights: str  # at the start; new each time in a program that sets no seed
-    setup: str  # its data and hyperparameters, as far as they show
+    setup: str  # its seed, data and hyperparameters, as far as they show
 
 
 @dataclass
