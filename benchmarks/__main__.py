@@ -9,7 +9,7 @@ from benchmarks.workspace import workspace
 
 NAMES = (
     *("silent_oom", "hang", "crash"),
-    *("beat", "probe", "loop", "footprint"),
+    *("beat", "probe", "loop", "frameworks", "footprint"),
     *("commands", "scale", "storage", "data_order", "simulation"),
 )
 

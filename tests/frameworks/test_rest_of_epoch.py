@@ -74,6 +74,7 @@ def test_it_is_replayed_on_a_resume_and_the_user_is_told_if_that_fails(repeats, 
     loader = DataLoader(range(100), batch_sampler=DrawsAsItGoes((random if repeats else random.Random(0)).randrange))
     before = recorded(loader)
     epoch = list(before)
+    before.share()
     after = recorded(loader)
     assert after.go_on(before.epoch.place(2, rank=0), len(loader)) == 2
     assert (list(after) == epoch[2:], len(told)) == ((True, 0) if repeats else (False, 1))

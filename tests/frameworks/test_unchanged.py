@@ -34,7 +34,7 @@ EXACT_AFTER_AN_OOM = {
         {
             "new_folder": True,
             "linear": True,
-            "arguments": {"eval_strategy": "steps", "eval_steps": 5, "save_steps": 5, "save_strategy": "steps"},
+            "settings": {"eval_strategy": "steps", "eval_steps": 5, "save_steps": 5, "save_strategy": "steps"},
         },
     ),
 }
@@ -64,7 +64,7 @@ def test_dropout_and_batch_norm_come_through_a_rescue_unchanged(user, framework)
 
 @pytest.mark.parametrize("framework", ["lightning", "trainer"])
 def test_a_fault_in_the_last_validation_makes_no_step_more_and_leaves_none_out(user, framework):
-    options = {"trainer": {"max_epochs": -1, "max_steps": 8}, "arguments": {"max_steps": 8}}
+    options = {"trainer": {"max_epochs": -1, "max_steps": 8}, "settings": {"max_steps": 8}}
     run, toy = toys.submit(user, framework, ["raised OOM", "validation", 2], ranks=1, **options)
     assert story(run.finish("completed")) == [CUT, DONE]
     assert toy.steps(2) == {} and toy.lines("validation", 2)
@@ -90,7 +90,7 @@ def test_a_size_that_has_no_effect_gives_way_to_cutting_before_any_step_is_made(
     status = run.finish("completed")
 
     assert (status["batch_size"], status["accumulation"], status["parts"]) == (32, 2, 2)
-    assert run.shows("--size had no effect, so each batch is now cut into 2 parts", "explain")
+    assert run.shows("`--size {batch_size}` had no effect, so each batch is now cut into 2 parts", "explain")
     assert not status["effective_batch_changed"]
     toy.assert_ends_like(toys.plain_run(user, framework, 1))
 

@@ -31,7 +31,7 @@ from .cutting.cutter import RECORDED_READINGS, Cutter
 from .cutting.losses import Term
 from .cutting.parts import Part
 from .patches import Patches
-from .randomness import RandomState
+from .randomness import RandomState, RanksRandomness
 from .ranks import Ranks
 from .rest_of_epoch import RecordedBatches, fixed_batch_size
 from .saving.commits import FitCommits
@@ -69,6 +69,7 @@ class Integration:
         self.ranks = ranks
         self.asked = asked  # the program has the added line
         self.patches = Patches()  # undone when the fit ends
+        self.randomness = RanksRandomness(ranks.rank)
         self.cutter = Cutter(ranks)
         self.cutter.parts = self.job_batch.parts
         self.active = True  # until all ranks have agreed to stand aside
@@ -87,6 +88,7 @@ class Integration:
         self._undo = contextlib.ExitStack()
         self._report: dict[str, Any] = {"framework": framework}
         self._saved_random_state: RandomState | None = None
+        self._saved_after_fetch = False
         self._saved_step = 0
         self._saved_at = 0.0
         self._loss_due_at = 0.0
@@ -140,7 +142,10 @@ class Integration:
         return plan.accumulation
 
     def recorder_for(self, loader: Any) -> RecordedBatches | None:
-        return RecordedBatches.of(loader, self.ranks, self.size_in_force, lists_any=self.asked)
+        batches = RecordedBatches.of(loader, self.ranks, self.size_in_force, lists_any=self.asked)
+        if batches is not None and not loader.num_workers:  # then its samples draw from this process's generators
+            batches.at_the_place = self.restore_randomness
+        return batches
 
     @staticmethod
     def length_of(loader: Any) -> int | None:
@@ -219,23 +224,30 @@ class Integration:
 
     # The place in the run, which goes into every checkpoint
 
-    def place(self, random_state: RandomState) -> dict[str, Any]:
-        return {
+    def place(self, *, after_fetch: bool = False) -> Callable[[], dict[str, Any]]:
+        """Take the place now, to be spelt out if it is ever saved. `after_fetch` of the next step's first batch."""
+        state = RandomState.now()
+        size = self.size_in_force
+        return lambda: {
             "format": PLACE_FORMAT,
-            "size": self.size_in_force,
-            "random": json.dumps(random_state.as_json(self.ranks.rank)),
+            "size": size,
+            "random": self.randomness.dump(state),
+            "after_fetch": after_fetch,
         }
 
     def loaded(self, place: dict[str, Any]) -> None:
         """Take note of what a checkpoint's `place` was."""
-        with self.guarded():
-            self._saved_random_state = RandomState.for_rank(json.loads(place.get("random", "null")), self.ranks.rank)
+        if place.get("format", 1) > PLACE_FORMAT:
+            raise RuntimeError("its checkpoint was written by a later release of clusterrun")
+        if "random" in place:
+            self._saved_random_state = self.randomness.load(place["random"])
+            self._saved_after_fetch = place["after_fetch"]
 
-    def restore_randomness(self) -> None:
-        """Go on with the checkpoint's random numbers. Only the first call after a load does anything."""
+    def restore_randomness(self, *, after_fetch: bool = False) -> None:
+        """Go on with the checkpoint's random numbers, once the program is back where they were taken."""
         state = self._saved_random_state
-        self._saved_random_state = None
-        if state is not None:
+        if state is not None and after_fetch >= self._saved_after_fetch:
+            self._saved_random_state = None
             with self.guarded():
                 state.restore()
 
@@ -243,7 +255,7 @@ class Integration:
 
     def step_begins(self) -> None:
         """Once the step's first batch is fetched, and before the framework counts it."""
-        self.restore_randomness()
+        self.restore_randomness(after_fetch=True)
         self._trouble_before = program.trouble()
         if self._between_steps:
             self._between_steps = False

@@ -1,13 +1,11 @@
-"""The state of the generators that a program draws from: Python's, NumPy's, torch's and the GPU's.
-
-A checkpoint that one rank writes alone has only that rank's. Ranks that were seeded alike take it too, and the others
-keep their own, so that no two ranks draw the same numbers unless the program meant them to.
-"""
+"""The state of the generators that a program draws from: Python's, NumPy's, torch's and the GPU's."""
 
 from __future__ import annotations
 
+import json
 import random
 import sys
+import zlib
 from typing import Any, NamedTuple
 
 import torch
@@ -16,52 +14,72 @@ from ..oom import cuda_in_use
 
 
 class RandomState(NamedTuple):
-    seed: int
-    python: Any
-    numpy: Any
-    cpu: torch.Tensor
-    gpu: torch.Tensor | None
+    """None stands for a generator that is not in use, or is to be left as it is."""
+
+    python: Any = None
+    numpy: Any = None
+    cpu: torch.Tensor | None = None
+    gpu: torch.Tensor | None = None
 
     @classmethod
     def now(cls) -> RandomState:
         numpy = sys.modules.get("numpy.random")
         gpu = torch.cuda.get_rng_state() if cuda_in_use() else None
-        return cls(torch.initial_seed(), random.getstate(), numpy and numpy.get_state(), torch.get_rng_state(), gpu)
+        return cls(random.getstate(), numpy and numpy.get_state(), torch.get_rng_state(), gpu)
 
     @classmethod
-    def for_rank(cls, saved: dict[str, Any] | None, rank: int) -> RandomState | None:
-        """From what `as_json` returned. None where that state is not for this rank."""
-        if not saved or (saved["rank"] != rank and saved["seed"] != torch.initial_seed()):
-            return None
-        version, words, gauss = saved["python"]
-        numpy = saved["numpy"] and tuple(saved["numpy"])
-        gpu = saved["gpu"] and _from_hex(saved["gpu"])
-        return cls(saved["seed"], (version, tuple(words), gauss), numpy, _from_hex(saved["cpu"]), gpu)
+    def from_json(cls, saved: dict[str, Any]) -> RandomState:
+        python = saved.get("python")
+        numpy = saved.get("numpy")
+        return cls(
+            python and (python[0], tuple(python[1]), python[2]),
+            numpy and tuple(numpy),
+            _from_hex(saved.get("cpu")),
+            _from_hex(saved.get("gpu")),
+        )
 
-    def as_json(self, rank: int) -> dict[str, Any]:
+    def as_json(self) -> dict[str, Any]:
         # A program may have given NumPy another kind of generator, whose state is no tuple.
         numpy = [self.numpy[0], self.numpy[1].tolist(), *self.numpy[2:]] if isinstance(self.numpy, tuple) else None
-        return {
-            "rank": rank,
-            "seed": self.seed,
-            "python": self.python,
-            "numpy": numpy,
-            "cpu": _to_hex(self.cpu),
-            "gpu": None if self.gpu is None else _to_hex(self.gpu),
-        }
+        return {"python": self.python, "numpy": numpy, "cpu": _to_hex(self.cpu), "gpu": _to_hex(self.gpu)}
 
     def restore(self) -> None:
-        random.setstate(self.python)
+        if self.python:
+            random.setstate(self.python)
         if self.numpy and "numpy.random" in sys.modules:
             sys.modules["numpy.random"].set_state(self.numpy)
-        torch.set_rng_state(self.cpu)
+        if self.cpu is not None:
+            torch.set_rng_state(self.cpu)
         if self.gpu is not None and cuda_in_use():
             torch.cuda.set_rng_state(self.gpu)
 
 
-def _to_hex(state: torch.Tensor) -> str:
-    return bytes(state.tolist()).hex()
+class RanksRandomness:
+    """Carries a rank's random state through a checkpoint that one rank may have written alone.
+
+    Another rank takes the writer's state of a generator only if the two began the fit with that generator alike. So no
+    two ranks come to draw the same numbers, unless the program meant them to.
+    """
+
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
+        first = RandomState.now().as_json()
+        self._seeds = {name: zlib.crc32(repr(state).encode()) for name, state in first.items()}
+        self._seeds["gpu"] = self._seeds["cpu"]  # torch seeds both at once, and the GPU may not be in use yet
+
+    def dump(self, state: RandomState) -> str:
+        return json.dumps({"rank": self._rank, "seeds": self._seeds, "state": state.as_json()})
+
+    def load(self, dumped: str) -> RandomState:
+        saved = json.loads(dumped)
+        is_the_writer = saved["rank"] == self._rank
+        taken = [name for name, seed in self._seeds.items() if is_the_writer or saved["seeds"][name] == seed]
+        return RandomState.from_json({name: saved["state"][name] for name in taken})
 
 
-def _from_hex(text: str) -> torch.Tensor:
-    return torch.tensor(list(bytes.fromhex(text)), dtype=torch.uint8, device="cpu")
+def _to_hex(state: torch.Tensor | None) -> str | None:
+    return None if state is None else bytes(state.tolist()).hex()
+
+
+def _from_hex(text: str | None) -> torch.Tensor | None:
+    return None if text is None else torch.tensor(list(bytes.fromhex(text)), dtype=torch.uint8, device="cpu")

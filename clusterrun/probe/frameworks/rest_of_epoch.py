@@ -17,7 +17,7 @@ import json
 import math
 import operator
 import zlib
-from typing import Any, Iterator, List, NamedTuple
+from typing import Any, Callable, Iterator, List, NamedTuple
 
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -40,22 +40,27 @@ class Epoch(NamedTuple):
     """What is known of an epoch's batches. It is good for any place in that epoch, also once the next has begun."""
 
     size: int | None
-    listed: list[str]  # each rank's batches, as JSON; empty if they were not listed
-    checksums: list[int]  # or else this rank's batches so far: of the first, the first two, and so on
-    random_state: RandomState | None
+    shared: list[str]  # from each rank, as JSON: its batches, or else its random state at the epoch's beginning
+    checksums: list[int] | None = None  # where they are not listed, of this rank's first batch, first two, and so on
     loaded: dict[str, Any] | None = None  # the place that it was resumed at, until a batch is taken from there
 
     def place(self, done: int, rank: int, end: int | None = None) -> dict[str, Any]:
         """For a checkpoint, after `done` batches. `end` is where the framework ends the epoch, if it does so early."""
-        if self.loaded:
-            return self.loaded
-        if self.listed:
-            left = [json.loads(batches)[done:end] for batches in self.listed]
+        if self.loaded or not self.shared:
+            return self.loaded or {}
+        ranks = [json.loads(text) for text in self.shared]
+        if self.checksums is None:
+            left = [batches[done:end] for batches in ranks]
             return {"rest": json.dumps({"size": self.size, "ranks": left}, separators=(",", ":"))}
-        if self.random_state is None or done > len(self.checksums):
-            return {}
-        checksum = self.checksums[done - 1] if done else 0
-        return {"replay": json.dumps([self.size, done, checksum, self.random_state.as_json(rank)])}
+        checksum = self.checksums[done - 1] if 0 < done <= len(self.checksums) else None
+        replay = {"size": self.size, "done": done, "rank": rank, "checksum": checksum, "ranks": ranks}
+        return {"replay": json.dumps(replay)}
+
+
+class _Resumed(NamedTuple):
+    done: int  # batches
+    yields_those: bool
+    replay: dict[str, Any]  # empty where the rest is listed
 
 
 class RecordedBatches:
@@ -63,15 +68,16 @@ class RecordedBatches:
 
     def __init__(self, loader: DataLoader[Any], ranks: Ranks, job_size: int | None, *, lists_any: bool) -> None:
         self.program_sampler: Any = loader.batch_sampler
+        self.batches: list[Indices] = []  # of the epoch under way, where it is listed
+        self.at_the_place: Callable[[], None] = lambda: None  # called just before the first batch after a resume
         self._ranks = ranks
         self._fixed_size = fixed_batch_size(loader)
         self._size = self._fixed_size or job_size
         is_short_enough = _samples(self.program_sampler) * ranks.size <= _MOST_SAMPLES
         self._lists = is_short_enough and (lists_any or _can_be_listed_ahead(self.program_sampler))
-        self.batches: list[Indices] = []  # of the epoch under way, where it is listed
-        self.epoch = Epoch(self._size, [], [], None)
-        self._skip: int | None = None
-        self._replay: list[Any] | None = None
+        self.epoch = Epoch(self._size, [])
+        self._random_state = RandomState()  # at the epoch's beginning
+        self._resumed: _Resumed | None = None
 
     @classmethod
     def of(cls, loader: object, ranks: Ranks, job_size: int | None, *, lists_any: bool) -> RecordedBatches | None:
@@ -94,48 +100,48 @@ class RecordedBatches:
     def __iter__(self) -> Iterator[Indices]:
         # A loader with workers calls this twice and reads only the second. The sampler is started each time, as it
         # would be without us, since starting it may draw random numbers.
-        if self._lists:
-            return self._listed(iter(self.program_sampler))
-        if self._replay:
-            self._restore_randomness(self._replay[-1])
-        return self._as_they_come(RandomState.now(), iter(self.program_sampler))
+        if self._resumed and self._resumed.replay:
+            RandomState.from_json(self._resumed.replay["ranks"][self._ranks.rank]).restore()
+        self._random_state = RandomState.now()
+        return self._draw(iter(self.program_sampler))
 
-    def _listed(self, drawn: Iterator[Indices]) -> Iterator[Indices]:
-        skip = self._skip
-        self._skip = None
-        if skip is None:
+    def _draw(self, drawn: Iterator[Indices]) -> Iterator[Indices]:
+        resumed = self._resumed
+        self._resumed = None
+        self.epoch = Epoch(self._size, [], loaded=self.epoch.loaded if resumed else None)
+        if resumed and not resumed.replay:
+            drawn = iter(self.batches)
+        elif self._lists:
             self.batches = [copy.copy(batch) for batch in drawn]  # a sampler may fill the same list again
-            self.epoch = Epoch(self._size, [], [], None)
-        yield from self.batches[skip:]
+            drawn = iter(self.batches)
+        else:
+            self.batches = []
+            self.epoch = self.epoch._replace(checksums=[])
+            drawn = _with_checksums(drawn, self.epoch.checksums)
+        if resumed:
+            for batch in itertools.islice(drawn, resumed.done):
+                if resumed.yields_those:
+                    yield batch
+            self._check_the_replay(resumed)
+            self.at_the_place()
+        yield from drawn
 
-    def _as_they_come(self, random_state: RandomState, drawn: Iterator[Indices]) -> Iterator[Indices]:
-        _, done, expected, saved_state = self._replay or (None, 0, 0, {})
-        skip = self._skip or 0
-        self._replay = self._skip = None
-        self.epoch = Epoch(self._size, [], [], random_state, self.epoch.loaded if done else None)
-        checksum = 0
-        for count, batch in enumerate(drawn, start=1):
-            checksum = zlib.crc32(repr(batch).encode(errors="replace"), checksum)
-            self.epoch.checksums.append(checksum)
-            if count == done and saved_state["rank"] == self._ranks.rank and checksum != expected:
-                tell("The program's sampler drew another order than before: this epoch may repeat and skip data.")
-            if count > skip:
-                yield batch
-
-    def _restore_randomness(self, saved: dict[str, Any]) -> None:
-        state = RandomState.for_rank(saved, self._ranks.rank)
-        if state is not None:
-            state.restore()
+    def _check_the_replay(self, resumed: _Resumed) -> None:
+        replay = resumed.replay
+        is_checked_here = replay and replay["rank"] == self._ranks.rank and replay["checksum"] is not None
+        if is_checked_here and (self.epoch.checksums or [])[resumed.done - 1 : resumed.done] != [replay["checksum"]]:
+            tell("The program's sampler drew another order than before: this epoch may repeat and skip data.")
 
     def share(self) -> None:
         """Tell the other ranks this epoch's batches. All ranks must call this, once its first batch is drawn."""
         try:
-            batches = list(map(list, self.batches))
-            own = json.dumps(batches, default=operator.index, separators=(",", ":")) if self._lists else ""
+            is_listed = self.epoch.checksums is None
+            value = list(map(list, self.batches)) if is_listed else self._random_state.as_json()
+            own = json.dumps(value, default=operator.index, separators=(",", ":"))
         except TypeError:  # the indices are no plain values
             own = ""
-        listed = self._ranks.gather(own)
-        self.epoch = self.epoch._replace(listed=listed if all(listed) else [], loaded=None)
+        shared = self._ranks.gather(own)
+        self.epoch = self.epoch._replace(shared=shared if all(shared) else [], loaded=None)
 
     def go_on(self, place: dict[str, Any], length: float, *, multiple: int = 1, skips: bool = True) -> int | None:
         """Make the next epoch begin at a saved `place`. Returns how many batches count as done, or None if it can't.
@@ -143,27 +149,23 @@ class RecordedBatches:
         `length` is that of a whole epoch now. Where the batches have been cut anew, the count is raised to a
         `multiple`. Without `skips`, the batches that are done are yielded, for a loader that passes over them itself.
         """
+        replay = json.loads(place.get("replay", "{}"))
         if place.get("rest"):
             rest = self.share_of(place["rest"])
             done = int(max(0, length - len(rest)))
             done += -done % multiple if rest else 0
-            self._lists = True
             self.batches = [[]] * done + rest
-        elif place.get("replay") and not self._lists:
-            replay = json.loads(place["replay"])
-            size, done = replay[:2]
-            if size != self._size:
-                return None
-            self._replay = replay
+        elif replay and (replay["size"], len(replay["ranks"])) == (self._size, self._ranks.size):
+            done = replay["done"]
         else:
             return None
-        self._skip = done if skips else 0
+        self._resumed = _Resumed(done, not skips, replay)
         self.epoch = self.epoch._replace(loaded={key: place[key] for key in ("rest", "replay") if key in place})
         return done
 
     def begin_afresh(self) -> None:
         """Take `go_on` back, for an epoch that has no batch left: the framework may never read it."""
-        self._skip = self._replay = None
+        self._resumed = None
 
     def share_of(self, rest: str) -> list[Indices]:
         """This rank's share of a saved rest, cut to the present batch size."""
@@ -180,6 +182,14 @@ class RecordedBatches:
 
 def cut_evenly(batch: list[Any], pieces: int) -> list[list[Any]]:
     return [batch[len(batch) * n // pieces : len(batch) * (n + 1) // pieces] for n in range(pieces)]
+
+
+def _with_checksums(drawn: Iterator[Indices], checksums: Any) -> Iterator[Indices]:
+    checksum = 0
+    for batch in drawn:
+        checksum = zlib.crc32(repr(batch).encode(errors="replace"), checksum)
+        checksums.append(checksum)
+        yield batch
 
 
 def _can_be_listed_ahead(sampler: Any) -> bool:

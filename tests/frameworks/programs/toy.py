@@ -26,9 +26,10 @@ OPTIONS = json.loads(os.environ.get("TOY", "{}"))
 ATTEMPT = os.environ.get("CLUSTERRUN_ATTEMPT", "1")
 RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 BATCH, ACCUMULATION, EPOCHS = OPTIONS.get("batch", 32), OPTIONS.get("accumulation", 2), OPTIONS.get("epochs", 4)
+DEVICE = OPTIONS.get("device", "cpu")
 TRAIN = list(range(208 * RANKS))  # on each rank, six batches and a half
 HELD_OUT = list(range(1000, 1000 + 64 * RANKS))
-INPUTS = torch.arange(1200 * 5, dtype=torch.float64).reshape(1200, 5).mul(0.37).sin()
+INPUTS = torch.arange(1200 * 5, dtype=torch.float64, device=DEVICE).reshape(1200, 5).mul(0.37).sin()
 TARGETS = INPUTS.roll(1, 1).square().sum(1)
 
 
@@ -130,7 +131,7 @@ class Ledger:
 
 
 def run_out_of_memory(_place):
-    torch.empty(2**60, dtype=torch.uint8)
+    torch.empty(2**60 if DEVICE == "cpu" else 2**45, dtype=torch.uint8, device=DEVICE)
 
 
 def swallow_an_oom_and_hang(place):
@@ -138,6 +139,11 @@ def swallow_an_oom_and_hang(place):
         run_out_of_memory(place)
     except RuntimeError:
         threading.Event().wait()
+
+
+def block_the_stream(_place):
+    torch.cuda._sleep(1 << 40)  # minutes, as behind a collective
+    threading.Event().wait()
 
 
 def be_told_to_stop(place):
@@ -150,6 +156,7 @@ def be_told_to_stop(place):
 FAULTS = {
     "swallowed OOM": swallow_an_oom_and_hang,
     "hang": lambda _: threading.Event().wait(),
+    "blocked stream": block_the_stream,
     "raised OOM": run_out_of_memory,
     "kill": lambda _: os.kill(os.getpid(), signal.SIGKILL),
     "planned stop": be_told_to_stop,

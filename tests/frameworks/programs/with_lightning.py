@@ -69,7 +69,7 @@ def fit(train):
     if sys.argv[2:]:
         automatic["accumulate_grad_batches"] = int(sys.argv[2])
     trainer = pl.Trainer(
-        accelerator="cpu",
+        accelerator=toy.DEVICE,
         devices=toy.RANKS,
         callbacks=[best],
         logger=False,

@@ -61,7 +61,7 @@ class AccumulatesItself(Brain):
 
 size = int(sys.argv[1]) if sys.argv[1:] else toy.BATCH
 accumulation = int(sys.argv[2]) if sys.argv[2:] else toy.ACCUMULATION
-options = {"device": "cpu", "distributed_backend": "gloo", "noprogressbar": True, "max_grad_norm": 0.5}
+options = {"device": toy.DEVICE, "distributed_backend": "gloo", "noprogressbar": True, "max_grad_norm": 0.5}
 if toy.RANKS > 1:
     torch.distributed.init_process_group("gloo")
 if toy.OPTIONS.get("data_parallel"):

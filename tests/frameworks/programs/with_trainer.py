@@ -19,11 +19,11 @@ arguments = transformers.TrainingArguments(
     num_train_epochs=toy.EPOCHS,
     dataloader_num_workers=toy.OPTIONS.get("workers", 0),
     max_grad_norm=0.5,
-    use_cpu=True,
+    use_cpu=toy.DEVICE == "cpu",
     disable_tqdm=True,
     report_to=[],
     **{"eval_strategy": "epoch", "save_strategy": "epoch", "save_total_limit": 2, "metric_for_best_model": "loss"}
-    | toy.OPTIONS.get("arguments", {}),
+    | toy.OPTIONS.get("settings", {}),
 )
 model = toy.Model()
 toy.LEDGER.optimizer = optimizer = toy.optimizer_for(model.parameters())

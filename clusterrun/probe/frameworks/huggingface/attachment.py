@@ -91,6 +91,7 @@ class _Attachment:
         self._from_this_run = False
         self._loaded: dict[str, Any] = {}  # the place in the checkpoint
         self._epoch_random_state: RandomState | None = None
+        self._epoch = 0  # at whose beginning that was taken
         self._after_step = AfterStep.NOTHING
         self._extra = False  # the coming save is one that only the job asked for
         self._still_due: dict[str, bool] = {}  # of the last step: what a checkpoint taken now would leave undone
@@ -217,12 +218,13 @@ class _Attachment:
         control = tell_callbacks(*args)
         # A sampler that groups by length draws from torch's generator, so an epoch is replayed from its beginning.
         with self._integration.guarded():
-            saved = RandomState.for_rank(self._loaded.pop("epoch_random", None), self._integration.ranks.rank)
-            if saved and not float(self._trainer.state.epoch or 0).is_integer():
-                saved.restore()
+            saved = self._loaded.pop("epoch_random", None)
+            if saved and self._loaded["epoch"] == int(self._trainer.state.epoch or 0):
+                self._integration.randomness.load(saved).restore()
             else:
                 self._integration.restore_randomness()
             self._epoch_random_state = RandomState.now()
+            self._epoch = int(self._trainer.state.epoch or 0)
         return control
 
     def _fetch(self, get_batch_samples: Callable[..., Any], *args: Any) -> Any:
@@ -275,15 +277,16 @@ class _Attachment:
 
     # Saving
 
-    def _place_between_steps(self, _step_just_ended: bool = True) -> Callable[[], dict[str, Any]]:
+    def _place_between_steps(self, step_just_ended: bool = True) -> Callable[[], dict[str, Any]]:
         integration = self._integration
         due = self._still_due if any(self._still_due.values()) else None
-        random_state = RandomState.now()
+        shared = integration.place(after_fetch=not step_just_ended)
         epoch_state = self._epoch_random_state
+        epoch = self._epoch
 
         def place() -> dict[str, Any]:
-            epoch_random = epoch_state and epoch_state.as_json(integration.ranks.rank)
-            return {**integration.place(random_state), "due": due, "epoch_random": epoch_random}
+            epoch_random = epoch_state and integration.randomness.dump(epoch_state)
+            return {**shared(), "due": due, "epoch": epoch, "epoch_random": epoch_random}
 
         return place
 

@@ -13,7 +13,6 @@ from ... import program
 from ..attaching import is_automatic, say_stands_aside, was_asked
 from ..integration import Integration
 from ..patches import Patches, UnknownHooks, require, wrap_for_good
-from ..randomness import RandomState
 from ..ranks import Ranks
 from ..rest_of_epoch import RecordedBatches
 from ..saving.describing import describe
@@ -299,12 +298,12 @@ class _Attachment:
         length = trainer.num_training_batches
         stepped = done if done == length or moment else done - done % trainer.accumulate_grad_batches
         epoch = self._batches.epoch if self._batches is not None else None
-        random_state = RandomState.now()
+        shared = integration.place(after_fetch=moment == resuming.STEP_BEGINS)
 
         def place() -> dict[str, Any]:
             end = length if length < float("inf") else None
             in_the_epoch = epoch.place(stepped, integration.ranks.rank, end) if epoch else {}
-            return {**integration.place(random_state), "moment": moment, **in_the_epoch}
+            return {**shared(), "moment": moment, **in_the_epoch}
 
         return place
 

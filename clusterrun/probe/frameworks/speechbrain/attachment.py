@@ -18,7 +18,6 @@ from ..attaching import ASKED, is_automatic, say_stands_aside, was_asked
 from ..cutting.parts import Part, parts_of
 from ..integration import SHARDED, Integration
 from ..patches import Patches, UnknownHooks, require, wrap_for_good
-from ..randomness import RandomState
 from ..ranks import Ranks
 from ..rest_of_epoch import RecordedBatches
 from ..saving.describing import describe
@@ -353,16 +352,16 @@ class _Attachment:
 
     # Saving
 
-    def _place(self, _step_just_ended: bool = True) -> tuple[int, state.Place]:
+    def _place(self, step_just_ended: bool = True) -> tuple[int, state.Place]:
         integration = self._integration
         step = self._step
         done = self._stepped_batches
         epoch = self._batches.epoch if self._batches is not None else None
-        random_state = RandomState.now()
+        shared = integration.place(after_fetch=not step_just_ended)
 
         def place() -> dict[str, Any]:
             in_the_epoch = epoch.place(done, integration.ranks.rank) if epoch else {}
-            return {**integration.place(random_state), "step": step, **in_the_epoch}
+            return {**shared(), "step": step, **in_the_epoch}
 
         return done, place
 
@@ -376,7 +375,7 @@ class _Attachment:
             nonlocal checkpoint
             place = {"step": self._step}
             with integration.guarded():
-                place = {**integration.place(RandomState.now()), **place} if end_of_epoch else self._place()[1]()
+                place = {**integration.place()(), **place} if end_of_epoch else self._place()[1]()
             checkpoint = original({**dict(meta), state.MARK: True}, end_of_epoch, *args, **kwargs)
             if checkpoint is not None:
                 state.write_place(checkpoint.path, place)
