@@ -23,7 +23,7 @@ def assert_lightning_has_no_way_to_requeue(run):
 def test_an_unmodified_program_on_two_nodes_survives_a_hang_and_leaves_requeueing_to_us(slurm, user):
     folder = shipped.copy_job(user, "lightning")
     resources = "resources.nodes=2", "resources.tasks_per_node=1", "resources.memory=8G"
-    run = shipped.submit(user, folder / "job.yaml", *resources, staged={1: ["oom", 12], 2: ["wait", 12]}, local=False)
+    run = shipped.submit(user, folder / "job.yaml", *resources, staged={1: ["oom", 12], 2: ["wait", 14]}, local=False)
     shipped.await_waiting(run, attempt=2)
     assert_lightning_has_no_way_to_requeue(run)
     shipped.release(run, attempt=2)

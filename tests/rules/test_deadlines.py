@@ -42,7 +42,11 @@ def verdict_after(*states, timeouts=DEFAULTS, silent=(), step_seconds=0.5, until
     return math.inf
 
 
+IN_THE_HANDLER = OOM | {"oom": "OutOfMemoryError", "handling": "OutOfMemoryError"}
 RULES = {  # the ranks, and the deadline
+    "an OOM swallowed in validation": ([BARRIER | {"phase": "saving"}, FORWARD | IN_THE_HANDLER | {"phase": "v"}], 10),
+    "one that a validation has dealt with": ([BARRIER | {"phase": "v"}, IDLE | OOM | {"phase": "v"}], 900),
+    "a peer that is at work meanwhile": ([IDLE | {"phase": "v"}, IDLE | IN_THE_HANDLER | {"phase": "v"}], 900),
     "all ranks wait": ([WAITING, WAITING], 60),
     "frozen in a forward pass": ([WAITING, FORWARD], 60),
     "a polling loop inside a step is not work": ([WAITING, FORWARD | {"rising": "busy_ticks"}], 60),
