@@ -99,6 +99,14 @@ def test_where_they_do_not_the_user_is_told(name, monkeypatch):
     assert words in told
 
 
+def test_a_mean_over_augmented_copies_is_not_taken_for_a_share_of_the_whole():
+    """As in SpeechBrain's recipes: half of 8 samples, each with a copy, and their sum divided by 8."""
+    loss = torch.ones(8, requires_grad=True).square().sum() / 8
+    with Cutter(ranks.Ranks()).weighted(Part(None, 4, 0.5), 1, 8) as weight:
+        loss.backward()
+    assert weight == [0.5]
+
+
 def test_batch_norm_is_named_and_never_gets_a_single_sample(monkeypatch):
     monkeypatch.setattr(ranks, "tell", (told := []).append)
     cutter = Cutter(ranks.Ranks())

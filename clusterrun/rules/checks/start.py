@@ -37,7 +37,9 @@ def judge_start(seen: Observations, resumed_position: int | None, earlier: Seque
     has_checkpoint = any(attempt.outcome.observed.checkpoints_saved for attempt in trained)
 
     if resumed_position:
-        return Start(False, _name(new_files or _weights_read(seen)))
+        # A validation that was still due may have saved the very weights again, before any step.
+        any_weights = [file for file in seen.files_read if file.holds_weights]
+        return Start(False, _name(new_files or _weights_read(seen) or any_weights))
     if seen.attachment and seen.attachment.later_fit:
         return Start()  # it may have skipped the fits that are done, or be running them again
     if new_files and not same_weights:

@@ -96,7 +96,9 @@ def _mean(node: Any, batch: Batch) -> Term:
 
 def _sum(node: Any, batch: Batch, divisor: float | None) -> Term:
     if divisor is not None:
-        is_a_share = divisor == batch.whole_count and (batch.is_given_the_count or divisor != batch.samples)
+        # Augmentation may double a part's rows, whose mean is then divided by the whole batch's count by chance.
+        is_of_this_part = _input_sizes(node)[:1] == (batch.samples,) and divisor != batch.samples
+        is_a_share = divisor == batch.whole_count and (batch.is_given_the_count or is_of_this_part)
         return Term(SUM) if is_a_share or divisor == 1 != batch.samples else Term(MEAN, divisor / batch.samples)
     if _name(node) == "Sum":
         is_over_samples = batch.samples in _input_sizes(node)[:2]
