@@ -172,9 +172,9 @@ def report_attachment(text: str) -> None:
         _agent.slot.write("attachment", text)
 
 
-def trouble() -> tuple[int, int]:
-    """Two counts that show a step which was given up: signs of out-of-memory errors, and finished backward passes."""
-    return getattr(_agent, "oom_signs", 0), _agent.slot.backwards
+def backward_passes() -> int:
+    """How many this process has finished, as far as the probe has seen."""
+    return int(_agent.slot.backwards)
 
 
 def note(text: str) -> None:

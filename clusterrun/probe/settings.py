@@ -24,6 +24,7 @@ class TrainingSettings:
     gpus_per_node: int | None = None  # None outside a run
     world_size: int | None = None
     attempt: int = 1
+    resumed_after: int = 0  # the last attempt before `clusterrun resume`
 
     def __post_init__(self) -> None:
         counts = {
@@ -72,6 +73,7 @@ _VARIABLES: dict[str, tuple[str, type]] = {
     "GPUS_PER_NODE": ("gpus_per_node", int),
     "WORLD_SIZE": ("world_size", int),
     "ATTEMPT": ("attempt", int),
+    "RESUMED_AFTER": ("resumed_after", int),
 }
 
 

@@ -143,6 +143,7 @@ class Supervisor:
                 nodes=self._allocation.nodes,
                 port=port,
                 checkpoint=checkpoint,
+                resumed_after=status.attempts_before_resume,
                 holds_saves=must_resume(status.attempts[status.attempts_before_resume :]),
                 last_saved=last_saved(status.attempts),
             )

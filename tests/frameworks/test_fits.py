@@ -10,15 +10,20 @@ from clusterrun.probe.frameworks.saving.fit_folder import Entry, FitFolder, clai
 from clusterrun.probe.frameworks.saving.identity import Fit, Identity, earlier_fit
 
 
+def identity(text):
+    return Identity(*text[:4], text[4:])
+
+
 def fit(number, text, *, attempt=1, done=False):
-    """`text` is the kind, the folder, the weights and the setup, a letter each."""
-    return Fit(number, Identity(*text), attempt, 0, 10 if done else None)
+    """`text` is the kind, the folder, the weights and the setup, a letter each. A fifth is another tuning."""
+    return Fit(number, identity(text), attempt, 0, 10 if done else None)
 
 
 FOLDS = [fit(1, "kaw1", done=True), fit(2, "kbw2")]
 CASES = {  # the run's fits; what the program is at in attempt 2; the fit that it resumes
     "the only one, in a new folder and unseeded": ([fit(1, "kaws")], "kbxs", 1),
-    "the only one, with another learning rate": ([fit(1, "kaws")], "kawt", 1),
+    "the only one, with a seed from the clock": ([fit(1, "kaws")], "kaxt", 1),
+    "a sweep's next trial, with another learning rate": ([fit(1, "kaws")], "kawtu", None),
     "another model": ([fit(1, "kaws")], "jaws", None),
     "a finished one, begun again": ([fit(1, "kaws", done=True)], "kbws", 1),
     "the fold after a finished one": ([fit(1, "kaw1", done=True)], "kaw2", None),
@@ -38,8 +43,12 @@ CASES = {  # the run's fits; what the program is at in attempt 2; the fit that i
 @pytest.mark.parametrize("case", CASES)
 def test_a_fit_resumes_the_right_one_or_none(case):
     fits, now, expected = CASES[case]
-    found = earlier_fit(Identity(*now), 2, fits)
+    found = earlier_fit(identity(now), 2, fits)
     assert (found and found.number) == expected
+
+
+def test_a_person_who_resumes_the_run_may_change_its_learning_rate():
+    assert earlier_fit(identity("kawtu"), 2, [fit(1, "kaws")], resumed_after=1).number == 1
 
 
 @pytest.fixture

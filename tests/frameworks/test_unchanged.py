@@ -23,6 +23,7 @@ EXACT_AFTER_AN_OOM = {
         1,
         {"new_folder": True, "package": "pytorch_lightning", "progress_bar": True, "workers": 1},
     ),
+    "Lightning, inquisitive hooks": ("lightning", 1, {"module": "Inquisitive"}),
     "Lightning, batches of one sample on one rank": (
         "lightning",
         2,
@@ -131,6 +132,32 @@ def test_of_several_folds_the_interrupted_one_is_resumed(user, skips_done):
     plain = toys.plain_run(user, "lightning", 1, **options)
     for fold in range(3):
         assert toy.result(fold)["weights"] == pytest.approx(plain.result(fold)["weights"], abs=1e-11)
+
+
+def test_a_fold_that_had_stopped_early_trains_no_further_and_still_has_its_metrics(user):
+    options = {"folds": 2, "fault_in_fit": 1, "stops_early": True}
+    run, toy = toys.submit(user, "lightning", OOM, ranks=1, **options)
+    run.finish("completed")
+    assert sorted(toy.steps(2)) == [(1, 6), (1, 7), (1, 8)] and toy.result(0)["logged"] == ["flat", "loss"]
+
+
+def test_a_loader_that_keeps_its_own_place_loses_no_batch_after_a_validation(user):
+    options = {"stateful": True, "trainer": {"val_check_interval": 2, "max_epochs": 1}}
+    run, toy = toys.submit(user, "lightning", ["raised OOM", "first", 2], ranks=1, **options)
+    run.finish("completed")
+    assert set().union(*toy.final_steps().values()) == set(range(208))
+
+
+def test_ranks_that_agree_to_skip_a_batch_go_on_as_they_would_have(user):
+    options = {"brain": "AgreesToSkip", "accumulation": 1, "seconds": 0.3, "epochs": 1}
+    run, toy = toys.submit(user, "speechbrain", ["raised OOM", "first", 3], **options)
+    assert story(run.finish("completed")) == [DONE] and len(toy.steps(1)) == 6
+
+
+def test_a_planned_stop_is_resumable_though_the_trainer_saves_only_models(user):
+    run, toy = toys.submit(user, "trainer", ["planned stop", "first", 6], ranks=1, settings={"save_only_model": True})
+    run.finish("completed")
+    assert toy.redone() == [0] and toy.result()["weights"] == toys.plain_run(user, "trainer", 1).result()["weights"]
 
 
 def test_the_runs_own_checkpoint_comes_before_the_pretrained_one_that_the_program_is_given(user):

@@ -8,7 +8,6 @@ and at the next vote all ranks do.
 from __future__ import annotations
 
 import contextlib
-import json
 import math
 import os
 import signal
@@ -17,7 +16,6 @@ from pathlib import Path
 from typing import Any, Callable, Iterator, NoReturn, Protocol
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .. import program
 from ..notes import tell
@@ -26,19 +24,19 @@ from ..rescue.sigterm import SigtermHandler
 from ..settings import TrainingSettings
 from . import loader_workers
 from .attaching import say_stands_aside
-from .batch_plan import JobBatch, Loader, plan_batches
-from .cutting.cutter import RECORDED_READINGS, Cutter
+from .cutting.cutter import RECORDED_READINGS
 from .cutting.losses import Term
-from .cutting.parts import Part
+from .fit_batches import FitBatches
 from .patches import Patches
 from .randomness import RandomState, RanksRandomness
 from .ranks import Ranks
-from .rest_of_epoch import RecordedBatches, fixed_batch_size
+from .rest_of_epoch import RecordedBatches
 from .saving.commits import FitCommits
 from .saving.fit_folder import Saved
-from .saving.identity import Identity
+from .saving.identity import Ending, Identity
 from .saving.resuming import KnownFit
 from .saving.snapshot import Snapshot, Weights
+from .step_watch import StepWatch
 from .voting import AfterStep, Votes
 
 SHARDED = "the state is sharded, so no rank holds all of it, and the periodic checkpoint stands"
@@ -51,10 +49,6 @@ class PlannedStop(SystemExit):
     """All ranks have agreed to stop, and the checkpoint is written."""
 
 
-class CannotCut(RuntimeError):
-    pass
-
-
 class FrameworkState(Protocol):
     def weights(self) -> Weights: ...
 
@@ -65,17 +59,15 @@ class FrameworkState(Protocol):
 class Integration:
     def __init__(self, framework: str, ranks: Ranks, *, asked: bool) -> None:
         self.settings = TrainingSettings().overruled_by(os.environ)
-        self.job_batch = JobBatch.read(self.settings.batch_size, self.settings.accumulation, os.environ)
         self.ranks = ranks
         self.asked = asked  # the program has the added line
         self.patches = Patches()  # undone when the fit ends
         self.randomness = RanksRandomness(ranks.rank)
-        self.cutter = Cutter(ranks)
-        self.cutter.parts = self.job_batch.parts
+        self.batches = FitBatches(framework, self.settings, ranks, asked=asked)
+        self.cutter = self.batches.cutter
+        self.watch = StepWatch(self._before_change)
         self.active = True  # until all ranks have agreed to stand aside
         self.step = 0
-        self.size_in_force = self.job_batch.size  # or an earlier one, if this has had no effect
-        self.growth = 1.0  # of the accumulation, by the shrinks that have had one
         self._framework = framework
         self._failed = False
         self._fit: KnownFit | None = None
@@ -86,16 +78,13 @@ class Integration:
         # An unchanged program still hears of a SIGTERM. One with the added line has left that to us.
         self._programs_sigterm_handler = None if asked else signal.getsignal(signal.SIGTERM)
         self._undo = contextlib.ExitStack()
-        self._report: dict[str, Any] = {"framework": framework}
         self._saved_random_state: RandomState | None = None
         self._saved_after_fetch = False
         self._saved_step = 0
         self._saved_at = 0.0
         self._loss_due_at = 0.0
-        self._accumulates = False  # it keeps the effective batch when the job's size shrinks
         self._has_stepped = False
         self._between_steps = False  # a validation or an epoch's end has come since the last commit
-        self._trouble_before = program.trouble()
         loader_workers.obey_only_their_parent(self.patches)
 
     # Errors of our own
@@ -122,45 +111,24 @@ class Integration:
                 self.cutter.readings = [[Term(*term) for term in terms] for terms in self._fit.record.losses]
         return self._fit.saved if self._fit else None
 
+    @property
+    def ended_before(self) -> Ending | None:
+        """How this fit ended in an earlier attempt, if it did and nobody has changed the job since."""
+        return self._fit.ending if self._fit else None
+
     def plan_batches(self, own_accumulation: int, loader: Any, *, accumulates: bool) -> int:
         """Decide on the cutting, once `cutter.obstacle` is known. Returns the accumulation to train with."""
-        job = self.job_batch
-        seen = Loader(fixed_batch_size(loader), self.length_of(loader), self.ranks.size)
         before = self._fit.record.batches if self._fit else {}
-        plan = plan_batches(job, own_accumulation, seen, before, asked=self.asked, can_cut=not self.cutter.obstacle)
-        self.cutter.parts = plan.parts
-        self.size_in_force = plan.size_in_force
-        self.growth = job.growth * plan.accumulation_in_force / job.accumulation
-        self._report.update(size=plan.size_in_force, accumulation=plan.accumulation_in_force)
-        if not accumulates:
-            plan = plan._replace(accumulation=own_accumulation)
+        plan = self.batches.plan(own_accumulation, loader, before, accumulates=accumulates)
         if self._fit:
             self._fit.update(batches=plan.as_json())
-        if self.asked and plan.size_in_force == job.size:
-            self._compare_with_the_job(plan.accumulation, own_accumulation, seen.batch_size)
-        self._accumulates = accumulates and (self.asked or job.must_grow)
         return plan.accumulation
 
     def recorder_for(self, loader: Any) -> RecordedBatches | None:
-        batches = RecordedBatches.of(loader, self.ranks, self.size_in_force, lists_any=self.asked)
+        batches = RecordedBatches.of(loader, self.ranks, self.batches.size_in_force, lists_any=self.asked)
         if batches is not None and not loader.num_workers:  # then its samples draw from this process's generators
             batches.at_the_place = self.restore_randomness
         return batches
-
-    @staticmethod
-    def length_of(loader: Any) -> int | None:
-        try:
-            return len(loader)
-        except (TypeError, NotImplementedError):  # such as a DataLoader over a stream
-            return None
-
-    def _compare_with_the_job(self, accumulation: int, own_accumulation: int, own_size: int | None) -> None:
-        if accumulation != own_accumulation:
-            self.ranks.tell(f"The job's accumulation, {accumulation}, replaces the program's, {own_accumulation}.")
-        size = self.settings.batch_size
-        ranks = self.ranks.size if self.settings.batch_scope == "global" else 1
-        if size and own_size and own_size * ranks != size:
-            self.ranks.tell(f"The job's batch.size is {size}, but each rank's loader makes batches of {own_size}.")
 
     def begin(self, step: int, last_step: float | None, state: FrameworkState | None, obstacle: str = "") -> None:
         """Training goes on after `step`. `obstacle` says why no rank can save alone; without a `state`, none can save.
@@ -168,19 +136,18 @@ class Integration:
         From here to the end, SIGTERM asks for a stop.
         """
         self._end_training()
-        self.step = self._saved_step = step
-        self._saved_at = time.monotonic()
+        self.step = step
+        self._restart_the_interval(step)
         self._has_stepped = False
         self._state = state
-        self._report["later_fit"] = self._steps_before > 0
-        self.report()
+        self.batches.report(later_fit=self._steps_before > 0)
         if state is None:
             return
         if step or not self._steps_before:
             program.resumed(self._steps_before + step)
         is_known = last_step and 0 < last_step < math.inf
         program.expect_steps(self._steps_before + int(last_step or 0) if is_known else None)
-        program.cooperate(accumulates=self._accumulates)
+        program.cooperate(accumulates=self.batches.accumulates)
         if self._fit is not None:
             with self.guarded():
                 self._offer_rescue(self._fit, state, obstacle)
@@ -194,40 +161,18 @@ class Integration:
         self._commits.obstacle = obstacle
         if obstacle:
             self.ranks.tell(f"No checkpoint can be taken during a hang: {obstacle}.")
-        hook = register_optimizer_step_pre_hook(_never_compiled(self._before_optimizer_step))
-        self._undo.callback(hook.remove)
         program.offer_rescue(self._commits.rescue)
 
     @property
     def _steps_before(self) -> int:
         return self._fit.record.steps_before if self._fit else 0
 
-    def report(self) -> None:
-        """Show the supervisor how the batches are cut, as JSON with the fields of `Attachment`."""
-        cutter = self.cutter
-        parts = cutter.parts if cutter.has_cut and not cutter.obstacle else 1
-        cutting = {"parts": parts, "obstacle": cutter.obstacle, "least_samples": cutter.least_samples}
-        program.report_attachment(json.dumps({**self._report, **cutting}))
-
-    def in_lockstep(self, parts: list[Part]) -> list[Part]:
-        """The passes to make for a batch in parts. All ranks must call this."""
-        if not self.cutter.has_cut:
-            self.cutter.has_cut = True
-            self.report()  # now, since this very batch may be the one that still doesn't fit
-        return self.cutter.in_lockstep(parts)
-
-    def refuse_to_cut(self, obstacle: str) -> NoReturn:
-        """For what shows only once a batch is cut. Going on would change the experiment, so the attempt ends."""
-        self.cutter.obstacle = obstacle
-        self.report()
-        raise CannotCut(f"clusterrun can't cut this program's batches: {obstacle}.")
-
     # The place in the run, which goes into every checkpoint
 
     def place(self, *, after_fetch: bool = False) -> Callable[[], dict[str, Any]]:
         """Take the place now, to be spelt out if it is ever saved. `after_fetch` of the next step's first batch."""
         state = RandomState.now()
-        size = self.size_in_force
+        size = self.batches.size_in_force
         return lambda: {
             "format": PLACE_FORMAT,
             "size": size,
@@ -256,7 +201,7 @@ class Integration:
     def step_begins(self) -> None:
         """Once the step's first batch is fetched, and before the framework counts it."""
         self.restore_randomness(after_fetch=True)
-        self._trouble_before = program.trouble()
+        self.watch.step_begins()
         if self._between_steps:
             self._between_steps = False
             self._commit(step_just_ended=False)
@@ -265,21 +210,9 @@ class Integration:
         """A validation or an epoch's end comes now. It is committed in turn, so that a rescue need not repeat it."""
         self._between_steps = self._has_stepped
 
-    def _before_optimizer_step(self, _optimizer: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        commits = self._commits
-        closure = kwargs.get("closure")
-        if commits is None:
-            return None
-        if not callable(closure):
-            commits.begin_change()
-            return None
-
-        def closure_then_change() -> Any:  # Lightning makes a step's last forward and backward pass in here
-            loss = closure()
-            commits.begin_change()
-            return loss
-
-        return args, {**kwargs, "closure": closure_then_change}
+    def _before_change(self) -> None:
+        if self._commits is not None:
+            self._commits.begin_change()
 
     def log_loss(self, loss: torch.Tensor, factor: float) -> None:
         """Only now and then, since reading it makes the host wait for the GPU."""
@@ -287,15 +220,6 @@ class Integration:
         if now >= self._loss_due_at:
             self._loss_due_at = now + _SECONDS_BETWEEN_LOSSES
             program.log({"loss": float(loss) * factor})
-
-    def step_was_lost(self, passes: int) -> bool:
-        """Whether the program has swallowed an OOM, and given up a step that should have had `passes` backward passes.
-
-        That step is not committed, and not voted on: the other ranks are still in it.
-        """
-        ooms, backwards = program.trouble()
-        has_changed = self._commits is None or self._commits.changing
-        return ooms != self._trouble_before[0] and backwards - self._trouble_before[1] < passes and not has_changed
 
     def step_ended(self, step: int, *, is_whole: bool = True) -> AfterStep:
         """Commit the step, and agree with the other ranks on what all are to do now. All ranks must call this.
@@ -306,8 +230,8 @@ class Integration:
             return AfterStep.NOTHING
         self.step = step
         program.beat(self._steps_before + step)
-        if not self._has_stepped or self._readings_changed():
-            self._record_first_steps()
+        self._has_stepped = True
+        self._record_readings()
         if self._state is None:
             return AfterStep.NOTHING
         if is_whole:
@@ -320,18 +244,16 @@ class Integration:
             self._end_training()
             program.stop_cooperating()
             return AfterStep.NOTHING
+        if after_step is AfterStep.SAVE:  # whether or not the framework's save turns out to be one to resume from
+            self._restart_the_interval(step)
         if after_step is AfterStep.SAVE_AND_STOP and self._sigterm:
             self._sigterm.stand_down()
         return after_step
 
-    def _readings_changed(self) -> bool:
-        return self._fit is not None and len(self._fit.record.losses) < len(self.cutter.readings[:RECORDED_READINGS])
-
-    def _record_first_steps(self) -> None:
-        self._has_stepped = True
-        self.report()
-        if self._fit is not None and self._readings_changed():
-            self._fit.update(losses=self.cutter.readings[:RECORDED_READINGS])
+    def _record_readings(self) -> None:
+        readings = self.cutter.readings[:RECORDED_READINGS]
+        if self._fit is not None and len(self._fit.record.losses) < len(readings):
+            self._fit.update(losses=readings)
 
     def _commit(self, *, step_just_ended: bool) -> None:
         commits = self._commits
@@ -366,14 +288,17 @@ class Integration:
             return self.step - self._saved_step >= steps
         return bool(seconds and time.monotonic() - self._saved_at >= seconds)
 
+    def _restart_the_interval(self, step: int) -> None:
+        self._saved_step = step
+        self._saved_at = time.monotonic()
+
     def _saves_alone(self) -> bool:
         """A periodic checkpoint that the program didn't ask for is kept out of its folder, where it would count."""
         return not self.asked and self._commits is not None and not self._commits.obstacle
 
     def _save_alone(self) -> None:
         assert self._commits is not None
-        self._saved_step = self.step
-        self._saved_at = time.monotonic()
+        self._restart_the_interval(self.step)
         if self.ranks.rank != 0 or self._failed:
             return
         try:
@@ -393,8 +318,7 @@ class Integration:
                 self._note_own_checkpoint(step, path)
 
     def _note_own_checkpoint(self, step: int, path: Path) -> None:
-        self._saved_step = step
-        self._saved_at = time.monotonic()
+        self._restart_the_interval(step)
         if self._fit is not None and self._commits is not None:
             entry = self._commits.entry_for_own(step)
             if self.ranks.rank == 0:
@@ -409,17 +333,18 @@ class Integration:
 
     # The end
 
-    def end(self, error: BaseException | None) -> None:
-        """The fit is over, or `error` is leaving it."""
+    def end(self, error: BaseException | None, metrics: dict[str, float] | None = None) -> None:
+        """The fit is over, or `error` is leaving it. `metrics` are what the program may read of it afterwards."""
         program.inside_step(False)
         got_sigterm = self._sigterm is not None and self._sigterm.received
         try:
             if error is None and self._fit is not None:
-                self._fit.update(steps=self.step)
+                self._fit.update(steps=self.step, ending=Ending(self.step, metrics or {}))
             elif error is not None and not isinstance(error, PlannedStop):
                 self._rescue_after(error)
         finally:
             self._end_training()
+            self.watch.close()
             self.patches.undo()
         if error is None and not self.asked:
             program.stop_cooperating()
@@ -444,8 +369,3 @@ class Integration:
             program.rescuable(None)
         self._commits = None
         self._undo.close()
-
-
-def _never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    disable = getattr(getattr(torch, "compiler", None), "disable", None)
-    return disable(function) if disable else function

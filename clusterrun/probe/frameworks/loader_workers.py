@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import os
 import signal
-from typing import Callable
+import subprocess
+from typing import Any, Callable
 
 from torch.utils.data._utils import signal_handling
 
@@ -25,6 +26,21 @@ def _set_handlers(set_torchs_handlers: Callable[[], None]) -> None:
     if hasattr(signal, "sigwaitinfo"):
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
         SideThread(_exit_when_the_parent_asks)
+        # A child would inherit the blocked signal, and a decoder that the data set starts could then not be ended.
+        os.register_at_fork(after_in_child=_unblock)
+        Patches().wrap(subprocess.Popen, "__init__", _start_unblocked)
+
+
+def _unblock() -> Any:
+    return signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
+
+
+def _start_unblocked(start: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    mask = _unblock()
+    try:
+        start(*args, **kwargs)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def _exit_when_the_parent_asks(thread: SideThread) -> None:

@@ -63,6 +63,7 @@ def launch_for(
     nodes: tuple[str, ...],
     port: int,
     checkpoint: FoundCheckpoint | None,
+    resumed_after: int = 0,
     holds_saves: bool = False,
     last_saved: PurePosixPath | None = None,
 ) -> Launch:
@@ -79,6 +80,7 @@ def launch_for(
         "MASTER_PORT": port,
         "CLUSTERRUN_RUN_DIR": run.path,
         "CLUSTERRUN_ATTEMPT": attempt,
+        "CLUSTERRUN_RESUMED_AFTER": resumed_after,
         "CLUSTERRUN_BATCH_SIZE": batch.size,
         "CLUSTERRUN_ACCUMULATION": batch.size and batch.accumulation,
         PARTS_VARIABLE: batch.parts if batch.parts > 1 else None,

@@ -61,6 +61,47 @@ class SwapsInAnAverage(Module):
             parameter.data.copy_(kept)
 
 
+class Inquisitive(Module):
+    """It reads a loader, pairs a batch with its outputs, holds a TorchScript layer, and exports other weights."""
+
+    def __init__(self):
+        super().__init__()
+        self.scripted = torch.jit.script(torch.nn.BatchNorm1d(2, affine=False))
+
+    def training_step(self, batch, batch_idx):
+        return {"loss": super().training_step(batch, batch_idx), "samples": batch}
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        assert torch.equal(outputs["samples"], batch)
+
+    def on_validation_epoch_end(self):
+        with torch.random.fork_rng():
+            assert len(next(iter(self.trainer.val_dataloaders))) == toy.BATCH
+
+    def on_train_batch_start(self, batch, batch_idx):
+        if self.global_step == 5:
+            weight = self.model.layers[0].weight.data
+            weight.neg_()
+            self.trainer.save_checkpoint("average.ckpt")
+            weight.neg_()
+
+
+class CountsItsBatches(DataLoader):
+    done = 0
+
+    def __iter__(self):
+        for batch in list(super().__iter__())[self.done :]:
+            self.done += 1
+            yield batch
+        self.done = 0
+
+    def state_dict(self):
+        return {"done": self.done % len(self)}
+
+    def load_state_dict(self, state):
+        self.done = state["done"]
+
+
 def fit(train):
     size = int(sys.argv[1]) if sys.argv[1:] else toy.BATCH
     module = globals()[toy.OPTIONS.get("module", "Module")]()
@@ -71,7 +112,7 @@ def fit(train):
     trainer = pl.Trainer(
         accelerator=toy.DEVICE,
         devices=toy.RANKS,
-        callbacks=[best],
+        callbacks=[best, *[pl.callbacks.EarlyStopping("flat", patience=1)] * toy.OPTIONS.get("stops_early", 0)],
         logger=False,
         enable_progress_bar=toy.OPTIONS.get("progress_bar", False),
         enable_model_summary=False,
@@ -83,8 +124,14 @@ def fit(train):
     if toy.OPTIONS.get("sampler") == "own":
         batching = {"batch_sampler": toy.ByDuration()}
     loaders = DataLoader(train, **batching), DataLoader(toy.HELD_OUT, toy.BATCH)
+    if toy.OPTIONS.get("stateful"):
+        loaders = CountsItsBatches(train, size), loaders[1]
     trainer.fit(module, *loaders, ckpt_path=toy.OPTIONS.get("start_from"))
-    toy.report(module.model, best=[Path(best.best_model_path).stem, float(best.best_model_score)])
+    toy.report(
+        module.model,
+        best=[Path(best.best_model_path).stem, float(best.best_model_score)],
+        logged=sorted(trainer.callback_metrics),
+    )
 
 
 random.seed(toy.RANK)

@@ -59,6 +59,21 @@ class AccumulatesItself(Brain):
         return loss.detach()
 
 
+class AgreesToSkip(Brain):
+    def fit_batch(self, batch):
+        failed = torch.zeros(())
+        try:
+            loss = self.compute_forward(batch, sb.Stage.TRAIN)
+        except RuntimeError:
+            failed += 1
+        torch.distributed.all_reduce(failed)
+        if failed:
+            return torch.zeros(())
+        loss.backward()
+        self.optimizers_step()
+        return loss.detach()
+
+
 size = int(sys.argv[1]) if sys.argv[1:] else toy.BATCH
 accumulation = int(sys.argv[2]) if sys.argv[2:] else toy.ACCUMULATION
 options = {"device": toy.DEVICE, "distributed_backend": "gloo", "noprogressbar": True, "max_grad_norm": 0.5}

@@ -11,6 +11,21 @@ class AtTheEpochsEnd(transformers.TrainerCallback):
         toy.LEDGER.epoch_ends()
 
 
+class Pretrained(transformers.PreTrainedModel):
+    """Such a model has its own way of saving, which asks which rank this is."""
+
+    config_class = transformers.PretrainedConfig
+
+    def __init__(self):
+        super().__init__(transformers.PretrainedConfig())
+        self.inner = toy.Model()
+        if hasattr(self, "get_expanded_tied_weights_keys"):
+            self.all_tied_weights_keys = {}
+
+    def forward(self, labels):
+        return self.inner(labels)
+
+
 arguments = transformers.TrainingArguments(
     toy.output_folder(),
     per_device_train_batch_size=int(sys.argv[1]) if sys.argv[1:] else toy.BATCH,
@@ -25,7 +40,7 @@ arguments = transformers.TrainingArguments(
     **{"eval_strategy": "epoch", "save_strategy": "epoch", "save_total_limit": 2, "metric_for_best_model": "loss"}
     | toy.OPTIONS.get("settings", {}),
 )
-model = toy.Model()
+model = Pretrained() if toy.RANKS > 1 else toy.Model()
 toy.LEDGER.optimizer = optimizer = toy.optimizer_for(model.parameters())
 trainer = transformers.Trainer(
     model,

@@ -22,7 +22,6 @@ class Cutter:
     def __init__(self, ranks: Ranks) -> None:
         self.parts = 1
         self.obstacle = ""  # why this program's batches can't be cut, and what to do instead
-        self.has_cut = False
         self.readings: list[list[losses.Term]] = []  # also from earlier attempts
         self._ranks = ranks
         self.least_samples = 1
@@ -63,11 +62,6 @@ class Cutter:
             )
             return False
         return self.cuts
-
-    def in_lockstep(self, parts: list[Part]) -> list[Part]:
-        """As many passes on each rank, since a forward pass may hold a collective. All ranks must call this."""
-        (most,) = self._ranks.highest(len(parts))
-        return [parts[0]._replace(share=0.0)] * (most - len(parts)) + parts
 
     def reading(self, whole: Part, accumulation: int, *args: Any, **kwargs: Any) -> ContextManager[Any]:
         """Around the passes of a batch that is not cut. The first few have their loss looked at, and nothing else."""

@@ -38,11 +38,12 @@ def tensors_of(batch: Any) -> list[tuple[int, int]]:
 class CuttingCollate:
     def __init__(self, collate: Callable[[Any], Any], parts: int, least_samples: int) -> None:
         self.__wrapped__ = collate
+        self.cuts = True
         self._parts = parts
         self._least_samples = least_samples
 
     def __call__(self, samples: Any) -> Any:
-        if not isinstance(samples, list) or not samples:  # the data set makes whole batches itself
+        if not (self.cuts and isinstance(samples, list) and samples):  # or the data set makes whole batches itself
             return self.__wrapped__(samples)
         pieces = cut_evenly(samples, max(1, min(self._parts, len(samples) // self._least_samples)))
         return Parts([Part(self.__wrapped__(piece), len(piece), len(piece) / len(samples)) for piece in pieces])

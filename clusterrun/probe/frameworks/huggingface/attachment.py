@@ -25,11 +25,11 @@ _HOOKS = (
     *("get_batch_samples", "training_step", "_maybe_log_save_evaluate", "_save_checkpoint", "_save", "store_flos"),
     *("_get_output_dir", "callback_handler.on_step_end", "accelerator.no_sync", "args.distributed_state"),
 )
+_OLDEST_RELEASE = (4, 52)
 _ATTACHED = "_clusterrun"
 _LAST_FIT = "_clusterrun_cut_evaluation"
 _WARNINGS = {
     "auto_find_batch_size": "With auto_find_batch_size, the Trainer changes the effective batch by itself, unrecorded.",
-    "save_only_model": "With save_only_model, an attempt that resumes from the Trainer's own has a fresh optimizer.",
     "ignore_data_skip": "With ignore_data_skip, a resumed attempt takes the epoch's data from its beginning.",
 }
 
@@ -63,12 +63,20 @@ def _train(
     if _is_wanted(trainer) and not (has_an_older_callback or is_a_trial or hasattr(trainer, _ATTACHED)):
         try:
             require(trainer, *_HOOKS)
+            _require_a_known_release(trainer)
             attachment = _Attachment(trainer)
         except Exception as error:
             say_stands_aside("the Trainer", str(error) if isinstance(error, UnknownHooks) else repr(error))
     if attachment is None:
         return train(resume_from_checkpoint, *args, **kwargs)
     return attachment.follow(lambda checkpoint: train(checkpoint, *args, **kwargs), resume_from_checkpoint)
+
+
+def _require_a_known_release(trainer: Any) -> None:
+    """Earlier ones have the same hooks, but count an epoch's steps in another way than they resume it."""
+    release = sys.modules["transformers"].__version__
+    if tuple(map(int, release.split(".")[:2])) < _OLDEST_RELEASE and not was_asked(trainer):
+        raise UnknownHooks(f"Transformers {release} is older than {'.'.join(map(str, _OLDEST_RELEASE))}")
 
 
 def _evaluate(phase: str, evaluate: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -122,7 +130,7 @@ class _Attachment:
         trainer = self._trainer
         arguments = trainer.args
         integration = self._integration
-        settings = [trainer.train_dataset, arguments.learning_rate, arguments.seed, arguments.num_train_epochs]
+        settings = [trainer.train_dataset, arguments.learning_rate, arguments.weight_decay, arguments.seed]
         saved = integration.find_checkpoint(
             lambda: describe(trainer.model, trainer.model, arguments.output_dir, settings, integration.ranks)
         )
@@ -209,8 +217,7 @@ class _Attachment:
             )
             if cutter.cuts:
                 cutter.look_at(trainer.model)
-                cutter.cut(inner, integration.patches)
-                self._in_parts.wrap(integration.patches)
+                self._in_parts.cut(inner, integration.patches)
                 setattr(trainer, _LAST_FIT, self._in_parts.cut_evaluation)
         return loader
 
@@ -229,7 +236,9 @@ class _Attachment:
 
     def _fetch(self, get_batch_samples: Callable[..., Any], *args: Any) -> Any:
         trainer = self._trainer
-        if self._from_this_run and trainer.state.global_step >= trainer.state.max_steps:
+        ended_before = self._integration.ended_before  # perhaps early
+        last_step = ended_before.step if ended_before else trainer.state.max_steps
+        if self._from_this_run and trainer.state.global_step >= last_step:
             trainer.control.should_training_stop = True  # resumed at its last step, the Trainer would make one more
             return [], None
         return self._in_parts.fetch(get_batch_samples, *args)
@@ -303,7 +312,11 @@ class _Attachment:
         }
 
         def write() -> Path | None:
-            save_checkpoint(*args, **kwargs)
+            with Patches() as patches:
+                if self._after_step is not AfterStep.NOTHING:  # the job has asked for one to resume from
+                    patches.set(trainer.args, "save_only_model", False)
+                save_checkpoint(*args, **kwargs)
+                is_resumable = not trainer.args.save_only_model
             if trainer.args.should_save and folder.is_dir():
                 with self._integration.guarded():
                     place = self._place_between_steps()()
@@ -311,7 +324,7 @@ class _Attachment:
                     state.write_place(folder, place)
                     self._mark(folder)
             trainer.accelerator.wait_for_everyone()
-            return None if trainer.args.save_only_model else folder
+            return folder if is_resumable else None
 
         self._integration.save_together(trainer.state.global_step, write)
 
@@ -326,4 +339,5 @@ class _Attachment:
         self._extra = False
         if self._after_step is AfterStep.SAVE_AND_STOP:
             self._integration.stop()
+        self._after_step = AfterStep.NOTHING
         return control

@@ -44,23 +44,27 @@ class BatchInParts:
         self._integration = integration
         self._cutter = integration.cutter
         self._batches_in_the_step = 1
-        self.passes = 0  # in this step
+        self._collate: Any = None
 
-    def wrap(self, patches: Patches) -> None:
+    def cut(self, loader: Any, patches: Patches) -> None:
+        self._cutter.cut(loader, patches)
+        self._collate = loader.collate_fn
+        self._collate.cuts = False
         patches.wrap(self._trainer, "floating_point_ops", lambda count, batch: sum(map(count, _pieces(batch))))
         if hasattr(self._trainer, "_track_num_input_tokens"):
             patches.wrap(self._trainer, "_track_num_input_tokens", self._track_tokens)
 
     def fetch(self, get_batch_samples: Callable[..., Any], batches: Iterator[Any], count: int, *args: Any) -> Any:
         """The Trainer counts the step's labels over all its parts, and is then given the batches whole."""
-        if self._cutter.cuts:
-            whole = [batch for _, batch in zip(range(count), batches)]
+        if self._collate is not None:
+            with Patches() as patches:
+                patches.set(self._collate, "cuts", True)  # a callback that reads the loader gets whole batches
+                whole = [batch for _, batch in zip(range(count), batches)]
             pieces = [piece for batch in whole for piece in _pieces(batch)]
             labels = get_batch_samples(iter(pieces), len(pieces), *args)[1]
         else:
             whole, labels = get_batch_samples(batches, count, *args)
         self._batches_in_the_step = len(whole)
-        self.passes = 0
         return whole, labels
 
     def train(self, training_step: Callable[..., Any], model: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
@@ -72,12 +76,10 @@ class BatchInParts:
         )
         parts = parts_of(batch)
         if parts is None:
-            self.passes += 1
             whole = Part(batch, _samples_in(batch), 1.0)
             with self._cutter.reading(whole, self._batches_in_the_step, labels, presumed_summed=is_a_share):
                 return training_step(model, batch, *args, **kwargs)
-        parts = self._integration.in_lockstep(parts)
-        self.passes += len(parts)
+        parts = self._integration.batches.in_lockstep(parts)
         total = 0.0
         for number, part in enumerate(parts, start=1):
             unsynced = trainer.accelerator.no_sync(model) if number < len(parts) else contextlib.nullcontext()
@@ -91,7 +93,7 @@ class BatchInParts:
         parts = parts_of(batch)
         if parts is None:
             return track(batch)
-        for part in self._integration.in_lockstep(parts):  # each call is a collective
+        for part in self._integration.batches.in_lockstep(parts):  # each call is a collective
             track(part.batch if part.share else {name: value[:0] for name, value in part.batch.items()})
         return None
 

@@ -12,6 +12,8 @@ from ..saving.snapshot import Snapshot, Weights, is_sharded
 
 PLACE_FILE = "clusterrun.json"
 
+_WEIGHTS = (".safetensors", "model.bin", ".index.json")
+
 
 def shards(trainer: Any) -> bool:
     if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
@@ -67,6 +69,10 @@ class TrainerState:
             twin._save = save_model
             type(trainer)._save_checkpoint(twin, trainer.model_wrapped, None)
             folder = parent / f"checkpoint-{state.global_step}"
+            if not [path for path in folder.iterdir() if path.name.endswith(_WEIGHTS)]:
+                raise RuntimeError("the model's own way of saving wrote no weights on this rank")
+            twin.state.best_model_checkpoint = state.best_model_checkpoint  # or it might name this passing folder
+            twin.state.save_to_json(str(folder / "trainer_state.json"))
             write_place(folder, place())
             return folder
 

@@ -93,6 +93,7 @@ class _Attachment:
         self._in_parts = cutting.BatchInParts(trainer, self.integration)
         self._loader: Any = None
         self._batches: RecordedBatches | None = None
+        self._loader_is_new = True
         self._is_planned = False
         self._from_this_run = False
         self._resumption: resuming.Resumption | None = None
@@ -100,6 +101,7 @@ class _Attachment:
         self._fetching = False  # the next batch whose precision is converted is a training batch
         self._moment: str | None = None  # of the save that is under way
         self._is_resumable = False  # the checkpoint that was dumped last
+        self._model_checkpoints_path = ""  # the last that one of them has saved to
         self._loss: Any = None
         self._wrap()
 
@@ -113,6 +115,10 @@ class _Attachment:
         patches.wrap(connector, "restore_callbacks", self._before_callbacks_load)
         patches.wrap(connector, "dump_checkpoint", self._dump)
         patches.wrap(trainer, "save_checkpoint", self._save)
+        for kind in {type(each) for each in trainer.checkpoint_callbacks if hasattr(each, "_save_checkpoint")}:
+            patches.wrap(
+                kind, "_save_checkpoint", self._model_checkpoint_saves
+            )  # on the class, as callbacks get pickled
         patches.wrap(fit_loop, "_load_combined_loader_states", self._before_the_loader_starts)
         patches.wrap(fit_loop, "run", self._train)
         patches.wrap(fit_loop, "on_run_start", self._begin)
@@ -130,7 +136,14 @@ class _Attachment:
         patches.wrap(fetchers._DataFetcher, "__iter__", self._start_loader)
 
     def finish(self) -> None:
-        self.integration.end(None)
+        metrics = self._trainer.callback_metrics
+        if self._from_this_run and self.integration.ended_before:  # resumed at its end, it has logged nothing
+            for name, value in self.integration.ended_before.metrics.items():
+                metrics.setdefault(name, torch.tensor(value))
+        numbers = {
+            name: float(value) for name, value in metrics.items() if torch.is_tensor(value) and value.numel() == 1
+        }
+        self.integration.end(None, numbers)
         if self.integration.cutter.cuts:
             setattr(self._trainer, _LAST_CUTTER, self.integration.cutter)
 
@@ -140,7 +153,7 @@ class _Attachment:
         trainer = self._trainer
         module = trainer.lightning_module
         folder = getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.default_root_dir
-        settings = [module.hparams, trainer.datamodule or trainer.fit_loop._data_source.instance]
+        settings = [module.hparams, module, trainer.datamodule or trainer.fit_loop._data_source.instance]
         integration = self.integration
         saved = integration.find_checkpoint(lambda: describe(module, module, folder, settings, integration.ranks))
         self._from_this_run = bool(saved and (str(given) == saved.path or resuming.is_older(given, saved)))
@@ -165,7 +178,7 @@ class _Attachment:
 
     def _before_the_loader_starts(self, load_states: Callable[[], None]) -> None:
         load_states()
-        self._loader = None
+        self._loader_is_new = True
 
     def _start_loader(self, start: Callable[[Any], Any], fetcher: Any) -> Any:
         """Only while Lightning starts the loader is it changed: whoever else reads it gets whole batches."""
@@ -173,7 +186,7 @@ class _Attachment:
             return start(fetcher)
         with Patches() as patches:
             with self.integration.guarded():
-                if self._loader is None:
+                if self._loader_is_new:
                     self._take_up(self._trainer.fit_loop._combined_loader.flattened)
                 if self._batches is not None:
                     patches.set(self._loader, "batch_sampler", self._batches)
@@ -184,6 +197,9 @@ class _Attachment:
         trainer = self._trainer
         integration = self.integration
         cutter = integration.cutter
+        self._loader_is_new = False
+        if self._loader is loaders[0] and len(loaders) == 1:
+            return  # its persistent workers may still hold our recorder
         self._loader = loaders[0]
         cutter.obstacle = cutting.obstacle(trainer, loaders, cutter.can_cut)
         if not self._is_planned:
@@ -200,7 +216,7 @@ class _Attachment:
     def _train(self, run: Callable[[], None]) -> None:
         self.integration.step = self._trainer.global_step
         if self._resumption:
-            self._resumption.before_the_loop()
+            self._resumption.before_the_loop(self.integration.ended_before if self._from_this_run else None)
         run()
 
     def _begin(self, on_run_start: Callable[[], None]) -> None:
@@ -224,13 +240,17 @@ class _Attachment:
             on_advance_start()
 
     def _end_epoch(self, on_advance_end: Callable[[], None]) -> None:
-        self.integration.between_steps()
+        self._between_steps()
         on_advance_end()
+
+    def _between_steps(self) -> None:
+        if self._batches is not None:  # any other loader may have saved state, which is a batch ahead by the next step
+            self.integration.between_steps()
 
     def _validate(self, run: Callable[[], Any]) -> Any:
         if not self._trainer.sanity_checking:
             self.integration.restore_randomness()
-            self.integration.between_steps()
+            self._between_steps()
         with program.phase("validation"):
             return run()
 
@@ -250,11 +270,13 @@ class _Attachment:
             self._fetching = False
         if counts.completed == done_before or trainer.fit_loop._should_accumulate():
             return
-        if integration.step_was_lost(self._in_parts.passes):
+        if integration.watch.was_given_up(self._in_parts.passes):
             return
         if isinstance(self._loss, torch.Tensor) and self._loss.numel() == 1:
             integration.log_loss(self._loss, trainer.accumulate_grad_batches)  # Lightning divided it
-        after_step = integration.step_ended(trainer.global_step)
+        # Under manual optimization, a program may gather gradients over several batches.
+        is_whole = trainer.lightning_module.automatic_optimization or integration.watch.optimizer_stepped
+        after_step = integration.step_ended(trainer.global_step, is_whole=is_whole)
         if after_step is not AfterStep.NOTHING:
             self._moment = resuming.STEP_ENDED
             own_folder.save(trainer, integration.settings.keep)
@@ -315,9 +337,15 @@ class _Attachment:
                 checkpoint[state.PLACE_KEY] = self._place(self._moment)()
         return checkpoint
 
+    def _model_checkpoint_saves(self, save: Callable[..., None], callback: Any, trainer: Any, filepath: Any) -> None:
+        self._model_checkpoints_path = str(filepath)
+        save(callback, trainer, filepath)
+
     def _save(self, save_checkpoint: Callable[..., None], filepath: Any, *args: Any, **kwargs: Any) -> None:
         def write() -> Path | None:
             save_checkpoint(filepath, *args, **kwargs)
-            return Path(filepath) if self._is_resumable else None
+            # Any other save may be an export, with averaged weights swapped in.
+            is_for_resuming = self._moment is not None or str(filepath) == self._model_checkpoints_path
+            return Path(filepath) if self._is_resumable and is_for_resuming else None
 
         self.integration.save_together(self._trainer.global_step, write)

@@ -50,7 +50,7 @@ class BatchInParts:
     def take(self, batch: Any, samples: int) -> Any:
         """A training batch has been fetched. Returns what Lightning is to go on with. All ranks must call this."""
         parts = parts_of(batch)
-        self._parts = self._integration.in_lockstep(parts) if parts else []
+        self._parts = self._integration.batches.in_lockstep(parts) if parts else []
         self._whole = Part(None, samples, 1.0)
         return self._parts[0].batch if parts else batch
 
@@ -79,17 +79,20 @@ class BatchInParts:
         def run_parts(*_: Any, **__: Any) -> Any:
             whole_count = sum(part.samples for part in parts if part.share)
             total: torch.Tensor | None = None
+            first = None  # its outputs go with the batch that the hooks are given
             for number, part in enumerate(parts):
                 unsynced = self._without_sync() if number < len(parts) - 1 else contextlib.nullcontext()
                 with unsynced, self._cutter.weighted(part, accumulation, whole_count) as weight:
                     result = run_part(number)
+                first = first or result
                 if result.loss is not None:
                     total = result.loss * weight[0] + (0 if total is None else total)
-            result.loss = total
-            return result
+            assert first is not None
+            first.loss = total
+            return first
 
         if parts and tensors_of(kwargs["batch"]) != self._tensors:
-            self._integration.refuse_to_cut(f"a hook `on_train_batch_start` changes the batch; {_INSTEAD}")
+            self._integration.batches.refuse_to_cut(f"a hook `on_train_batch_start` changes the batch; {_INSTEAD}")
         closure.closure = run_parts if parts else run_whole
         return closure
 
@@ -115,13 +118,21 @@ def cut_evaluation(loop: Any, cutter: Cutter, patches: Patches) -> None:
         with while_it_runs:
             return run()
 
+    def with_cutting_loaders(read: Callable[[Any], Any], loaders: Any) -> Any:
+        """Only while Lightning reads them: a hook that takes a batch for itself gets a whole one."""
+        with Patches() as for_now:
+            if loaders is loop._combined_loader:
+                for loader in {id(each): each for each in loaders.flattened}.values():
+                    cutter.cut(loader, for_now)
+            return read(loaders)
+
     def cut_and_reset(reset: Callable[[], None]) -> None:  # the loaders are there by now, and `reset` starts them
         trainer = loop.trainer
         step = getattr(trainer.lightning_module, "test_step" if trainer.testing else "validation_step")
         takes_the_iterator = "dataloader_iter" in inspect.signature(step).parameters
         if not takes_the_iterator and cutter.may_cut_validation("lower the program's validation batch size"):
-            for loader in {id(each): each for each in loop._combined_loader.flattened}.values():
-                cutter.cut(loader, while_it_runs)
+            for name in "__iter__", "__next__":  # the second starts each loader but the first
+                while_it_runs.wrap(type(loop._combined_loader), name, with_cutting_loaders)
         reset()
 
     patches.wrap(loop, "run", run_and_undo)

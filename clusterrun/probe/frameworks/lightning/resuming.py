@@ -14,6 +14,7 @@ import torch
 from ..integration import Integration
 from ..rest_of_epoch import RecordedBatches
 from ..saving.fit_folder import Saved
+from ..saving.identity import Ending
 
 # In a checkpoint's place, where it was taken between two batches. Lightning's own are taken inside a hook.
 STEP_ENDED = "step ended"  # and the validation that may be due has not begun
@@ -39,9 +40,12 @@ class Resumption:
         self._done: int | None = None  # batches of the epoch; None where the loader starts from its beginning
         self._lent_a_step = False
 
-    def before_the_loop(self) -> None:
-        """At `max_steps` Lightning would not enter the loop, and so leave out the last validation."""
-        loop = self._trainer.fit_loop.epoch_loop
+    def before_the_loop(self, ended_before: Ending | None) -> None:
+        trainer = self._trainer
+        if ended_before and trainer.global_step >= ended_before.step and self._moment != STEP_ENDED:
+            trainer.should_stop = True  # no checkpoint holds that it had stopped early
+        # At `max_steps` Lightning would not enter the loop, and so leave out the last validation.
+        loop = trainer.fit_loop.epoch_loop
         self._lent_a_step = self._moment == STEP_ENDED and loop.max_steps == self._trainer.global_step
         loop.max_steps += self._lent_a_step
 

@@ -82,8 +82,11 @@ class FitCommits(CommittedStep[Snapshot]):
 
 @contextlib.contextmanager
 def _without_the_other_ranks() -> Iterator[None]:
-    """On this thread, a barrier is passed at once and any other collective is refused: the peers are elsewhere."""
+    """This thread is rank 0. It passes a barrier at once, and is refused any other collective: no peer would come."""
     writer = threading.get_ident()
+
+    def get_rank(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return 0 if threading.get_ident() == writer else original(*args, **kwargs)
 
     def barrier(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return None if threading.get_ident() == writer else original(*args, **kwargs)
@@ -95,6 +98,7 @@ def _without_the_other_ranks() -> Iterator[None]:
 
     with Patches() as patches:
         if dist.is_available():
+            patches.wrap(dist, "get_rank", get_rank)
             patches.wrap(dist, "barrier", barrier)
             for name in _COLLECTIVES:
                 patches.wrap(dist, name, collective)

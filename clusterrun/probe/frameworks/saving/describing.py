@@ -7,7 +7,7 @@ import os
 import re
 import sys
 import zlib
-from typing import Any, Iterable, Iterator, Mapping
+from typing import Any, Iterator, Mapping
 
 import torch
 from torch.utils.data import DataLoader, Dataset
@@ -21,7 +21,7 @@ _SAMPLED_INDICES = 256
 _CHANGED_BY_A_RESTART = re.compile(r"batch|accum|worker|bucket|duration|time|attempt|port|job", re.IGNORECASE)
 
 
-def describe(owner: Any, model: torch.nn.Module, folder: Any, settings: Iterable[Any], ranks: Ranks) -> Identity:
+def describe(owner: Any, model: torch.nn.Module, folder: Any, settings: list[Any], ranks: Ranks) -> Identity:
     """`owner` is the object whose class says what is trained. `settings` are data sets, loaders and hyperparameters."""
     parameters = list(model.parameters())
     shapes = [(_shape(parameter), parameter.requires_grad) for parameter in parameters]
@@ -32,11 +32,14 @@ def describe(owner: Any, model: torch.nn.Module, folder: Any, settings: Iterable
     for parameter in parameters[:: max(1, len(parameters) // _SAMPLED_TENSORS)]:
         with contextlib.suppress(Exception):  # such as a lazy or a sharded one
             weights.append(first_values(parameter))
+    marks = [mark for each in settings for mark in _marks(each)]
+    fractions = [mark for each in settings for mark in _marks(each, depth=1) if isinstance(mark, float)]
     return Identity(
         kind=f"{script} {type(owner).__name__} {task} {_checksum(shapes)}",
         folder=os.path.abspath(str(folder)),
         weights=_checksum(weights),
-        setup=_checksum([_chosen_seed(), *(mark for each in settings for mark in _marks(each))]),
+        setup=_checksum([_chosen_seed(), *marks]),
+        tuning=_checksum(fractions),
     )
 
 

@@ -7,7 +7,7 @@ all again. Resuming the wrong one would spoil an experiment in silence, so where
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, Sequence
+from typing import Any, NamedTuple, Sequence
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,12 @@ class Identity:
     folder: str  # of its checkpoints; it may be new at each start
     weights: str  # at the start; new each time in a program that sets no seed
     setup: str  # its seed, data and hyperparameters, as far as they show
+    tuning: str  # of those, the fractions, such as the learning rate: what a sweep changes, and a restart does not
+
+
+class Ending(NamedTuple):
+    step: int
+    metrics: dict[str, float]
 
 
 @dataclass
@@ -27,19 +33,24 @@ class Fit:
     attempt: int  # the latest that began it
     steps_before: int  # of the fits before it: steps are numbered through the whole run
     steps: int | None = None  # once it has finished
+    ending: Sequence[Any] | None = None  # the `Ending` of the last time that it did
     batches: dict[str, Any] = field(default_factory=dict)  # for `batch_plan.py`
     losses: list[Any] = field(default_factory=list)  # for `cutting/losses.py`
 
 
-def earlier_fit(now: Identity, attempt: int, fits: Sequence[Fit]) -> Fit | None:
+def earlier_fit(now: Identity, attempt: int, fits: Sequence[Fit], resumed_after: int = 0) -> Fit | None:
+    """`resumed_after` is the last attempt before someone resumed the run, and perhaps changed its settings."""
     alike = [fit for fit in fits if fit.identity.kind == now.kind]
     if not alike:
         return None
-    # The program never got past the first fit of this kind that it came to, so it has come to that one again.
+    # The program never got past the first fit of this kind that it came to, so it has come to that one again,
+    # unless it is a sweep that draws a new trial at each start.
     latest = max(fit.attempt for fit in alike)
     begun_last = [fit for fit in alike if fit.attempt == latest]
     if latest < attempt and len(begun_last) == 1 and begun_last[0].steps is None:
-        return begun_last[0]
+        is_the_same_trial = begun_last[0].identity.tuning == now.tuning or latest <= resumed_after
+        if is_the_same_trial:
+            return begun_last[0]
 
     same_setup = [fit for fit in alike if fit.identity.setup == now.setup]
     same_folder = [fit for fit in same_setup if fit.identity.folder == now.folder]

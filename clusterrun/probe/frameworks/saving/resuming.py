@@ -12,12 +12,13 @@ from ...notes import tell
 from ...settings import TrainingSettings
 from ..ranks import Ranks
 from .fit_folder import FitFolder, Saved, claim_a_number, read_fits
-from .identity import Fit, Identity, earlier_fit, steps_before_a_new_fit
+from .identity import Ending, Fit, Identity, earlier_fit, steps_before_a_new_fit
 
 
 class KnownFit:
     def __init__(self, checkpoints: Path, fit: Fit, saved: Saved | None, ranks: Ranks) -> None:
         self.record = fit
+        self.ending = Ending(*fit.ending) if fit.ending and saved else None
         self.saved = saved  # the checkpoint to go on from
         self.folder = FitFolder(checkpoints, fit.number)
         self._ranks = ranks
@@ -29,7 +30,7 @@ class KnownFit:
         found: dict[str, Any] = {}
         if ranks.rank == 0:
             try:
-                fit, saved = _look_up(identify(), settings.checkpoint_dir, settings.attempt)
+                fit, saved = _look_up(identify(), settings.checkpoint_dir, settings.attempt, settings.resumed_after)
                 found = {"fit": dataclasses.asdict(fit), "saved": saved}
             except Exception as error:
                 found = {"error": f"{type(error).__name__}: {error}"}
@@ -46,9 +47,9 @@ class KnownFit:
                 self.folder.record(self.record)
 
 
-def _look_up(identity: Identity, checkpoints: Path, attempt: int) -> tuple[Fit, Saved | None]:
+def _look_up(identity: Identity, checkpoints: Path, attempt: int, resumed_after: int) -> tuple[Fit, Saved | None]:
     fits = read_fits(checkpoints)
-    fit = earlier_fit(identity, attempt, fits)
+    fit = earlier_fit(identity, attempt, fits, resumed_after)
     for other in fits:
         if other is not fit and other.steps is not None:
             FitFolder(checkpoints, other.number).prune(keep=1)
@@ -57,11 +58,12 @@ def _look_up(identity: Identity, checkpoints: Path, attempt: int) -> tuple[Fit, 
             other.identity.kind == identity.kind and other.steps is None for other in fits if other.attempt < attempt
         ):
             tell(
-                "The program trains several times, and this training can't be told for certain to be one that was "
-                "interrupted. It is left to resume in its own way, if it has one."
+                "This training can't be told for certain to be the one that was interrupted: the program trains "
+                "several times, or its hyperparameters have changed. It is left to resume in its own way."
             )
         fit = Fit(claim_a_number(checkpoints), identity, attempt, steps_before_a_new_fit(fits))
-    fit = dataclasses.replace(fit, identity=identity, attempt=attempt, steps=None)
+    ending = fit.ending if fit.attempt > resumed_after else None  # a person may have asked for more epochs
+    fit = dataclasses.replace(fit, identity=identity, attempt=attempt, steps=None, ending=ending)
     folder = FitFolder(checkpoints, fit.number)
     folder.sweep()
     folder.record(fit)

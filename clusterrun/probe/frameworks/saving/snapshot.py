@@ -26,15 +26,18 @@ class Weights:
         parameters = {id(each): each for layer in layers for each in layer._parameters.values() if each is not None}
         self.parameters = [each for each in parameters.values() if not nn.parameter.is_lazy(each)]
         self.optimizers = optimizers
-        self.buffer_places = [
+        self._buffer_places = [
             (layer._buffers, name)
             for layer in layers
-            for name in layer._buffers
-            if name not in layer._non_persistent_buffers_set
+            for name, _ in layer._buffers.items()  # a TorchScript module's is no dict
+            if name not in getattr(layer, "_non_persistent_buffers_set", ())
         ]
         trained = [each for each in self.parameters if each.requires_grad and each.numel() and not each.is_sparse]
         self._spots = trained[:: -max(1, len(trained) // _SPOT_CHECKS)][:_SPOT_CHECKS]
         self._large_copies: dict[int, tuple[torch.Tensor, int, torch.Tensor]] = {}
+
+    def buffers(self) -> list[torch.Tensor | None]:
+        return [buffers[name] if name in buffers else None for buffers, name in self._buffer_places]  # noqa: SIM401
 
     def spot_values(self) -> list[torch.Tensor]:
         """A few values. Torch counts no change made through `.data`, as when averaged weights are swapped in."""
@@ -56,7 +59,7 @@ class Snapshot:
         self._referred: list[torch.Tensor] = list(weights.parameters)
         self._versions = [each._version for each in self._referred]
         self._spot_values = [each.clone() for each in weights.spot_values()]
-        buffers = [buffers.get(name) for buffers, name in weights.buffer_places]
+        buffers = weights.buffers()
         self._buffers = [each if each is None else weights.copy_of(place, each) for place, each in enumerate(buffers)]
         self._groups = {
             id(optimizer): [self.frozen({**group, "params": None}) for group in optimizer.param_groups]
@@ -107,7 +110,7 @@ class Snapshot:
 
     def as_committed(self, state: Any) -> Any:
         """A module's `state_dict`, taken just now, with the buffers of the committed step put back into it."""
-        now = [buffers.get(name) for buffers, name in self._weights.buffer_places]
+        now = self._weights.buffers()
         then = {_address(live): old for live, old in zip(now, self._buffers) if live is not None and old is not None}
         committed = copy.copy(state)
         for key, value in state.items():

@@ -16,6 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from ... import program
 from ..attaching import ASKED, is_automatic, say_stands_aside, was_asked
 from ..cutting.parts import Part, parts_of
+from ..fit_batches import length_of
 from ..integration import SHARDED, Integration
 from ..patches import Patches, UnknownHooks, require, wrap_for_good
 from ..ranks import Ranks
@@ -95,7 +96,6 @@ class _Attachment:
         self._batches: RecordedBatches | None = None
         self._loaded: Any = None
         self._is_first_of_epoch = True
-        self._optimizer_stepped = False  # in this batch
         self._accumulating = False  # in a batch after which no optimizer should step
         self._step_has_ended = False
         self._warned_of_steps = False
@@ -184,7 +184,7 @@ class _Attachment:
             brain.step = done
             if skips_itself:
                 self._loader._speechbrain_recovery_skip_to = done
-        elif place.get("size", "unknown") != integration.size_in_force:
+        elif place.get("size", "unknown") != integration.batches.size_in_force:
             integration.ranks.tell(
                 f"{self._loaded.path.name} gives its place in the epoch only as a count of batches. If the batch size "
                 "was another then, part of this epoch's data is repeated or skipped."
@@ -199,7 +199,7 @@ class _Attachment:
     def _train_epoch(self, original: Callable[..., None], train_set: Any, *args: Any, **kwargs: Any) -> None:
         integration = self._integration
         is_first = self._loader is None
-        self._length = integration.length_of(train_set)
+        self._length = length_of(train_set)
         if train_set is not self._loader:
             self._loader = train_set
             self._take_up(train_set, is_first=is_first)
@@ -207,7 +207,8 @@ class _Attachment:
         self._is_first_of_epoch = True
         is_a_loader = isinstance(train_set, torch.utils.data.DataLoader)
         original(cutting.StartedWith(train_set, self._change_loader) if is_a_loader else train_set, *args, **kwargs)
-        integration.between_steps()
+        if self._batches is not None:  # any other loader may have saved state, which is a batch ahead by the next step
+            integration.between_steps()
 
     def _take_up(self, loader: Any, *, is_first: bool) -> None:
         brain = self._brain
@@ -251,7 +252,7 @@ class _Attachment:
 
     def _fills_a_step(self, last_batches: int) -> bool:
         """SpeechBrain drops the gradients of an epoch's last batches unless they fill a step, as a shrink may undo."""
-        growth = self._integration.growth
+        growth = self._integration.batches.growth
         factor_at_first = self._brain.grad_accumulation_factor / growth
         return bool(last_batches) and (self._integration.asked or math.ceil(last_batches / growth) >= factor_at_first)
 
@@ -295,7 +296,7 @@ class _Attachment:
         if brain.step == self._stepped_batches + 1:
             integration.step_begins()
         parts = parts_of(batch)
-        parts = parts and integration.in_lockstep(parts)
+        parts = parts and integration.batches.in_lockstep(parts)
 
         factor = brain.grad_accumulation_factor
         listed = self._batches.batches if self._batches is not None else []
@@ -305,7 +306,6 @@ class _Attachment:
         samples = len(listed[brain.step - 1]) if brain.step <= len(listed) else 0
         brain.step += missing
         self._accumulating = brain.step % factor != 0
-        self._optimizer_stepped = False
         program.inside_step(True)
         try:
             if parts:
@@ -320,15 +320,14 @@ class _Attachment:
             self._accumulating = False
         if self._step_has_ended:
             self._stepped_batches = brain.step
-            self._step_has_ended = not integration.step_was_lost(passes)
+            self._step_has_ended = not integration.watch.was_given_up(passes)
             self._step += self._step_has_ended
         return loss
 
     def _after_optimizer_step(self, *_: Any) -> None:
         """Warn of a recipe that steps after every batch. Many have a fit_batch that knows nothing of accumulation."""
-        self._optimizer_stepped = True
         integration = self._integration
-        if self._accumulating and not self._warned_of_steps and (integration.asked or integration.growth > 1):
+        if self._accumulating and not self._warned_of_steps and (integration.asked or integration.batches.growth > 1):
             self._warned_of_steps = True
             factor = self._brain.grad_accumulation_factor
             integration.ranks.tell(
@@ -344,7 +343,9 @@ class _Attachment:
         after_step = AfterStep.NOTHING
         if self._step_has_ended:
             program.log({"loss": float(brain.avg_train_loss)})
-            after_step = integration.step_ended(self._step, is_whole=self._accumulates or self._optimizer_stepped)
+            after_step = integration.step_ended(
+                self._step, is_whole=self._accumulates or integration.watch.optimizer_stepped
+            )
         if after_step is AfterStep.SAVE_AND_STOP:
             brain._save_intra_epoch_ckpt()
             integration.stop()

@@ -79,7 +79,7 @@ class BatchInParts:
         def fit_all(original: Callable[..., Any], brain: Any, batch: Any) -> Any:
             versions_kept = [version for _, version in tensors_of(batch)] == [version for _, version in tensors]
             if batch is not parts[-1].batch or not versions_kept:
-                self._integration.refuse_to_cut(f"the recipe's fit_batch changes the batch; {_INSTEAD}")
+                self._integration.batches.refuse_to_cut(f"the recipe's fit_batch changes the batch; {_INSTEAD}")
             return self._fit_each(lambda part: original(brain, part), parts)
 
         if not wrapped:
@@ -118,13 +118,15 @@ class BatchInParts:
             if hasattr(owner, _FACTOR):
                 patches.set(owner, _FACTOR, _NotYet(getattr(owner, _FACTOR)))
         rates = self._learning_rates()
-        hook = register_optimizer_step_pre_hook(lambda *_: self._integration.refuse_to_cut(_NO_ACCUMULATION))
+        hook = register_optimizer_step_pre_hook(lambda *_: self._integration.batches.refuse_to_cut(_NO_ACCUMULATION))
         try:
             loss = fit_batch(part.batch)
         finally:
             hook.remove()
         if self._learning_rates() != rates:
-            self._integration.refuse_to_cut(f"the recipe's fit_batch moves the schedule at each call; {_INSTEAD}")
+            self._integration.batches.refuse_to_cut(
+                f"the recipe's fit_batch moves the schedule at each call; {_INSTEAD}"
+            )
         return loss
 
     def _learning_rates(self) -> list[float]:
