@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import json
+import statistics
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,12 +15,12 @@ FRAMEWORKS = {"speechbrain": "SpeechBrain", "lightning": "Lightning", "trainer":
 
 
 def measure(folder: Path, repeats: int) -> Iterator[Figure]:
-    for framework, name in FRAMEWORKS.items():
+    for (framework, name), clips in itertools.product(FRAMEWORKS.items(), (16, 64)):
         found = []
         for number in range(repeats):
-            place = folder / f"{framework}-{number}"
-            complete(submit(place, program("attached_or_not", framework), env={"HF_HUB_OFFLINE": 1}))
+            place = folder / f"{framework}-{clips}-{number}"
+            complete(submit(place, program("attached_or_not", framework, clips), env={"HF_HUB_OFFLINE": 1}))
             found.append(json.loads((place / "milliseconds.json").read_text()))
-        what = f"A step of M5 in {name}"
-        yield Figure(what, "attach: none", [repeat["none"] for repeat in found], "ms")
-        yield Figure(what, "attach: auto / none", [repeat["ratio"] for repeat in found], "x", at_most=1.02)
+        step = f"a step takes {statistics.median(repeat['none'] for repeat in found):.0f} ms"
+        ratios = [repeat["ratio"] for repeat in found]
+        yield Figure(f"Attached / not, {name}", f"{clips} clips", ratios, "x", at_most=1.02, note=step)

@@ -14,10 +14,10 @@ from torch.utils.data import DataLoader
 from clusterrun.jobs.m5.train import M5, Clips
 from clusterrun.jobs.words import find_words
 
-BATCH = 16
-STEPS_A_FIT = 40
+BATCH = int(sys.argv[2])
 UNTIMED_STEPS = 5  # in which DDP arranges its buckets, and the integration looks at the loss
-PAIRS = 30
+STEPS_A_FIT = UNTIMED_STEPS + 1 + 320 // BATCH
+PAIRS = 16
 
 corpus = find_words("bundled")
 clips = Clips(corpus.train, corpus.words, training=True)

@@ -20,8 +20,8 @@ RECOVERIES = {
 def test_a_fault_at_each_place_costs_no_step_and_changes_no_weight(user, framework, fault):
     first_of_epoch_2 = toys.STEPS_IN_AN_EPOCH[framework] + 1
     places = [("last", 2), ("first", first_of_epoch_2), ("epoch's end", 2), ("validation", 3)]
-    # The ranks vote on a stop only a few times a second, and quick steps would be past the next place by then.
-    seconds = 0.15 if fault == "planned stop" else 0
+    # The ranks vote on a stop only twice a second, and quick steps would be past the next place by then.
+    seconds = 0.2 if fault == "planned stop" else 0
     run, toy = toys.submit(user, framework, *([fault, *place] for place in places), seconds=seconds)
     status = run.finish("completed")
 

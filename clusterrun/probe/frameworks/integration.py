@@ -35,7 +35,7 @@ from .saving.commits import FitCommits
 from .saving.fit_folder import Saved
 from .saving.identity import Ending, Identity
 from .saving.resuming import KnownFit
-from .saving.snapshot import Snapshot, Weights
+from .saving.snapshot import Commit, Snapshot, Weights
 from .step_watch import StepWatch
 from .voting import AfterStep, Votes
 
@@ -261,13 +261,12 @@ class Integration:
         if commits is None or state is None or self._failed:
             return
 
-        def take_snapshot() -> Snapshot:
+        def take_snapshot() -> Commit:
             # A model gets its shape in its first step, and programs change it between epochs.
             if not step_just_ended or not commits.has_committed:
                 commits.weights = state.weights()
             snapshot = Snapshot(commits.weights)
-            snapshot.write = state.writer(snapshot, step_just_ended=step_just_ended)
-            return snapshot
+            return Commit(snapshot, state.writer(snapshot, step_just_ended=step_just_ended))
 
         with self.guarded():
             commits.commit(self.step, take_snapshot)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import json
 import random
+import struct
 import sys
 import zlib
 from typing import Any, NamedTuple
@@ -11,6 +13,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ..oom import cuda_in_use
+
+_MT19937 = "624Ii"  # the struct of NumPy's global generator: its key, and the position in that
 
 
 class RandomState(NamedTuple):
@@ -25,7 +29,7 @@ class RandomState(NamedTuple):
     def now(cls) -> RandomState:
         numpy = sys.modules.get("numpy.random")
         gpu = torch.cuda.get_rng_state() if cuda_in_use() else None
-        return cls(random.getstate(), numpy and numpy.get_state(), torch.get_rng_state(), gpu)
+        return cls(random.getstate(), numpy and _numpys_state(numpy), torch.get_rng_state(), gpu)
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> RandomState:
@@ -33,21 +37,21 @@ class RandomState(NamedTuple):
         numpy = saved.get("numpy")
         return cls(
             python and (python[0], tuple(python[1]), python[2]),
-            numpy and tuple(numpy),
+            numpy and bytes.fromhex(numpy),
             _from_hex(saved.get("cpu")),
             _from_hex(saved.get("gpu")),
         )
 
     def as_json(self) -> dict[str, Any]:
-        # A program may have given NumPy another kind of generator, whose state is no tuple.
-        numpy = [self.numpy[0], self.numpy[1].tolist(), *self.numpy[2:]] if isinstance(self.numpy, tuple) else None
+        numpy = self.numpy and self.numpy.hex()
         return {"python": self.python, "numpy": numpy, "cpu": _to_hex(self.cpu), "gpu": _to_hex(self.gpu)}
 
     def restore(self) -> None:
         if self.python:
             random.setstate(self.python)
         if self.numpy and "numpy.random" in sys.modules:
-            sys.modules["numpy.random"].set_state(self.numpy)
+            *key, position = struct.unpack(_MT19937, self.numpy)
+            sys.modules["numpy.random"].set_state(("MT19937", key, position))
         if self.cpu is not None:
             torch.set_rng_state(self.cpu)
         if self.gpu is not None and cuda_in_use():
@@ -75,6 +79,14 @@ class RanksRandomness:
         is_the_writer = saved["rank"] == self._rank
         taken = [name for name, seed in self._seeds.items() if is_the_writer or saved["seeds"][name] == seed]
         return RandomState.from_json({name: saved["state"][name] for name in taken})
+
+
+def _numpys_state(numpy: Any) -> bytes | None:
+    """Straight from memory, since `get_state` takes three times as long as the other generators' together."""
+    generator = numpy.mtrand._rand._bit_generator
+    if type(generator).__name__ != "MT19937":  # the program has put in another kind
+        return None
+    return ctypes.string_at(generator.ctypes.state_address, struct.calcsize(_MT19937))
 
 
 def _to_hex(state: torch.Tensor | None) -> str | None:

@@ -7,8 +7,8 @@ import time
 
 from .ranks import Ranks
 
-_SECONDS_BETWEEN_VOTES = 0.25
-_MOST_STEPS_BETWEEN_VOTES = 32
+_SECONDS_BETWEEN_VOTES = 0.5
+_MOST_STEPS_BETWEEN_VOTES = 64
 
 
 class AfterStep(enum.IntEnum):

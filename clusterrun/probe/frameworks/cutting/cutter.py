@@ -63,10 +63,15 @@ class Cutter:
             return False
         return self.cuts
 
+    @property
+    def wants_a_reading(self) -> bool:
+        return self._uncut_readings_left > 0 and len(self.readings) < RECORDED_READINGS
+
     def reading(self, whole: Part, accumulation: int, *args: Any, **kwargs: Any) -> ContextManager[Any]:
         """Around the passes of a batch that is not cut. The first few have their loss looked at, and nothing else."""
+        is_wanted = self.wants_a_reading
         self._uncut_readings_left -= 1
-        if self._uncut_readings_left < 0 or not whole.samples or len(self.readings) >= RECORDED_READINGS:
+        if not (is_wanted and whole.samples):
             return contextlib.nullcontext()
         return self.weighted(whole, accumulation, *args, **kwargs)
 

@@ -60,10 +60,13 @@ class BatchInParts:
         return original(batch, *args, **kwargs)
 
     def make_closure(self, make: Callable[..., Any], kwargs: Any, optimizer: Any, batch_idx: int) -> Any:
-        closure = make(kwargs, optimizer, batch_idx)
-        run_first = closure.closure
         accumulation = self._trainer.accumulate_grad_batches
         parts = self._parts
+        closure = make(kwargs, optimizer, batch_idx)
+        if not (parts or self._cutter.wants_a_reading):
+            return closure
+        # A second one: a closure that referred to itself would hold the batch until the garbage collector came.
+        run_first = make(kwargs, optimizer, batch_idx).closure
 
         def run_whole(*args: Any, **options: Any) -> Any:
             with self._cutter.reading(self._whole, accumulation):

@@ -41,12 +41,13 @@ class TrainerState:
         self._place = place
         self._dump = type(trainer._checkpoint_connector).dump_checkpoint
         self._loops = list(_loops_in(trainer.fit_loop, ""))
-        self._counters = [
-            (prefix + name, value)
+        self._counters = {
+            prefix + name: value
             for prefix, loop in self._loops
             for name, value in vars(loop).items()
-            if "_BaseProgress" in _class_names(value)
-        ]
+            if _is_a_counter(value)
+        }
+        self._all_counters = [each for counter in self._counters.values() for each in _counters_in(counter)]
 
     def weights(self) -> Weights:
         return Weights([self._trainer.lightning_module], list(self._trainer.optimizers))
@@ -55,12 +56,10 @@ class TrainerState:
         trainer = self._trainer
         step = trainer.global_step
         place = self._place(step_just_ended)
-        # Lightning's own `state_dict` of a loop takes ten times as long.
-        fit_loop = {key: _plain(counter) for key, counter in self._counters}
-        fit_loop.update(
-            {f"{prefix}state_dict": snapshot.frozen(loop.on_save_checkpoint()) for prefix, loop in self._loops}
-        )
-        callbacks = [(callback, callback.state_dict()) for callback in trainer.callbacks]
+        # Lightning's own `state_dict` of a loop takes ten times as long, so it is put together only for a write.
+        counts = [vars(counter).copy() for counter in self._all_counters]
+        loops = snapshot.frozen([loop.on_save_checkpoint() for _, loop in self._loops])
+        callbacks = [(callback, snapshot.frozen(callback.state_dict())) for callback in trainer.callbacks]
         others = {
             type(owner).__qualname__: owner.state_dict()
             for owner in (trainer.precision_plugin, trainer.datamodule)
@@ -70,7 +69,6 @@ class TrainerState:
             {
                 "epoch": trainer.current_epoch,
                 "global_step": step,
-                "callbacks": {callback.state_key: state for callback, state in callbacks if state},
                 "lr_schedulers": [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs],
                 **{name: state for name, state in others.items() if state},
             }
@@ -80,7 +78,8 @@ class TrainerState:
             checkpoint = self._dump(trainer._checkpoint_connector, False)
             optimizers = zip(trainer.optimizers, checkpoint["optimizer_states"])
             checkpoint.update(then)
-            checkpoint["loops"]["fit_loop"] = fit_loop
+            checkpoint["callbacks"] = {callback.state_key: state for callback, state in callbacks if state}
+            checkpoint["loops"]["fit_loop"] = self._fit_loop_state(counts, loops)
             checkpoint["state_dict"] = snapshot.as_committed(checkpoint["state_dict"])
             checkpoint["optimizer_states"] = [snapshot.optimizer_as_committed(*pair) for pair in optimizers]
             checkpoint[PLACE_KEY] = place()
@@ -90,6 +89,15 @@ class TrainerState:
 
         return write
 
+    def _fit_loop_state(self, counts: list[dict[str, Any]], loops: list[dict[str, Any]]) -> dict[str, Any]:
+        counts_of = dict(zip(map(id, self._all_counters), counts))
+
+        def plain(counter: Any) -> dict[str, Any]:
+            return {name: plain(each) if _is_a_counter(each) else each for name, each in counts_of[id(counter)].items()}
+
+        states = {f"{prefix}state_dict": state for (prefix, _), state in zip(self._loops, loops)}
+        return {**states, **{key: plain(counter) for key, counter in self._counters.items()}}
+
 
 def _loops_in(loop: Any, prefix: str) -> Iterator[tuple[str, Any]]:
     yield prefix, loop
@@ -98,5 +106,11 @@ def _loops_in(loop: Any, prefix: str) -> Iterator[tuple[str, Any]]:
             yield from _loops_in(value, f"{prefix}{name}.")
 
 
-def _plain(counter: Any) -> dict[str, Any]:
-    return {name: _plain(value) if hasattr(value, "__dict__") else value for name, value in vars(counter).items()}
+def _is_a_counter(value: Any) -> bool:
+    return "_BaseProgress" in _class_names(value)
+
+
+def _counters_in(counter: Any) -> Iterator[Any]:
+    yield counter
+    for value in filter(_is_a_counter, vars(counter).values()):
+        yield from _counters_in(value)

@@ -16,7 +16,7 @@ from ...rescue.committed_step import CommittedStep, NotRescuable
 from ...settings import TrainingSettings
 from ..patches import Patches
 from .fit_folder import Entry, FitFolder
-from .snapshot import Snapshot, Weights
+from .snapshot import Commit, Weights
 
 _COLLECTIVES = (
     *("all_reduce", "all_gather", "all_gather_into_tensor", "all_gather_object", "reduce", "gather", "gather_object"),
@@ -24,7 +24,7 @@ _COLLECTIVES = (
 )
 
 
-class FitCommits(CommittedStep[Snapshot]):
+class FitCommits(CommittedStep[Commit]):
     """Its steps are numbered through the whole run, and those in the fit's folder from the fit's beginning."""
 
     def __init__(
@@ -42,8 +42,8 @@ class FitCommits(CommittedStep[Snapshot]):
         self._baseline = Baseline()
         self._baseline.spoiled(weights.parameters)  # what is non-finite now is so on purpose
 
-    def commit(self, step: int, take_snapshot: Callable[[], Snapshot]) -> None:
-        def counted() -> Snapshot | None:
+    def commit(self, step: int, take_snapshot: Callable[[], Commit]) -> None:
+        def counted() -> Commit | None:
             self._commits += 1
             return None if self.obstacle else take_snapshot()
 
@@ -72,7 +72,7 @@ class FitCommits(CommittedStep[Snapshot]):
     def _weights_have_diverged(self) -> bool:
         return bool(self._baseline.spoiled(self.weights.parameters))
 
-    def _write(self, snapshot: Snapshot) -> None:
+    def _write(self, snapshot: Commit) -> None:
         entry = Entry(self._settings.attempt, self._commits, False, self.step - self._steps_before)
         with program.saving(self.step), self._reader.reading(), _without_the_other_ranks():
             self._confirm(snapshot)

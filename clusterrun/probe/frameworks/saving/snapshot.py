@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import copy
 from pathlib import Path
-from typing import Any, Callable, Iterable, Sequence
+from typing import Any, Callable, Iterable, NamedTuple, Sequence
 
 import torch
 from torch import nn
@@ -34,23 +34,56 @@ class Weights:
         ]
         trained = [each for each in self.parameters if each.requires_grad and each.numel() and not each.is_sparse]
         self._spots = trained[:: -max(1, len(trained) // _SPOT_CHECKS)][:_SPOT_CHECKS]
-        self._large_copies: dict[int, tuple[torch.Tensor, int, torch.Tensor]] = {}
+        self._copied: list[tuple[Any, ...]] | None = None  # which tensors the copies were laid out for
+        self._copies: list[torch.Tensor | None] = []
+        self._sources: list[torch.Tensor] = []
+        self._targets: list[torch.Tensor] = []
+        self._large: list[list[Any]] = []  # a buffer, its copy, and its version then
 
-    def buffers(self) -> list[torch.Tensor | None]:
+    def buffers(self) -> list[Any]:
         return [buffers[name] if name in buffers else None for buffers, name in self._buffer_places]  # noqa: SIM401
 
     def spot_values(self) -> list[torch.Tensor]:
         """A few values. Torch counts no change made through `.data`, as when averaged weights are swapped in."""
         return [each.detach().as_strided((min(_SPOT_VALUES, each.numel()),), (1,)) for each in self._spots]
 
-    def copy_of(self, place: int, buffer: torch.Tensor) -> torch.Tensor:
-        if buffer.numel() <= _SMALL_VALUES or buffer.is_inference():
-            return buffer.detach().clone()  # BatchNorm's kernels change theirs uncounted
-        then, version, copied = self._large_copies.get(place, (None, 0, buffer))
-        if then is not buffer or version != buffer._version:
-            copied = buffer.detach().clone()
-            self._large_copies[place] = (buffer, buffer._version, copied)
-        return copied
+    def copy(self) -> tuple[list[Any], list[Any]]:
+        """Copies of the buffers and of the spot values. They are good until the next call, which uses them again."""
+        buffers = self.buffers()
+        present = [(id(each), each.data_ptr(), each.shape) for each in (*buffers, *self._spots) if _is_dense(each)]
+        if present != self._copied or not all(each is None or _is_dense(each) for each in buffers):
+            self._copied = present
+            self._lay_out([*buffers, *self.spot_values()])
+        elif self._sources:
+            _copy_all(self._targets, self._sources)  # always: BatchNorm's kernels change theirs uncounted
+        for large in self._large:
+            if large[0]._version != large[2]:
+                large[1].copy_(large[0].detach())
+                large[2] = large[0]._version
+        return self._copies[: len(buffers)], self._copies[len(buffers) :]
+
+    def _lay_out(self, tensors: list[Any]) -> None:
+        self._copies = [each if each is None else each.detach().clone() for each in tensors]
+        pairs = [(each, copied) for each, copied in zip(tensors, self._copies) if _is_dense(each)]
+        self._large = [[each, copied, each._version] for each, copied in pairs if _is_large(each)]
+        self._sources = [each.detach() for each, _ in pairs if not _is_large(each)]
+        self._targets = [copied for each, copied in pairs if copied is not None and not _is_large(each)]
+
+
+def _is_dense(tensor: Any) -> bool:
+    return tensor is not None and tensor.layout is torch.strided
+
+
+def _is_large(tensor: torch.Tensor) -> bool:
+    return tensor.numel() > _SMALL_VALUES and not tensor.is_inference()
+
+
+def _copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    for target, source in zip(targets, sources):
+        target.copy_(source)
+
+
+_copy_all = getattr(torch, "_foreach_copy_", _copy_each)  # since torch 2.1
 
 
 class Snapshot:
@@ -58,15 +91,11 @@ class Snapshot:
         self._weights = weights
         self._referred: list[torch.Tensor] = list(weights.parameters)
         self._versions = [each._version for each in self._referred]
-        self._spot_values = [each.clone() for each in weights.spot_values()]
-        buffers = weights.buffers()
-        self._buffers = [each if each is None else weights.copy_of(place, each) for place, each in enumerate(buffers)]
+        self._buffers, self._spot_values = weights.copy()
         self._groups = {
             id(optimizer): [self.frozen({**group, "params": None}) for group in optimizer.param_groups]
             for optimizer in weights.optimizers
         }
-        # Set by the framework's attachment. It puts the checkpoint into a folder, and returns its path.
-        self.write: Callable[[Path], Path]
 
     def is_intact(self) -> bool:
         if self._versions != [each._version for each in self._referred]:
@@ -82,7 +111,7 @@ class Snapshot:
         if isinstance(value, torch.Tensor):
             if isinstance(value, nn.Parameter):
                 return value
-            if value.numel() <= _SMALL_VALUES or value.is_inference():
+            if not _is_large(value):
                 return value.detach().clone()
             self._referred.append(value)
             self._versions.append(value._version)
@@ -125,6 +154,16 @@ class Snapshot:
             raise RuntimeError("the program has added parameters to its optimizer since the last step")
         groups = [{**now, **old, "params": now["params"]} for now, old in zip(state["param_groups"], then)]
         return {**state, "param_groups": groups}
+
+
+class Commit(NamedTuple):
+    """The two are kept apart, since a cycle of references at each step would keep the garbage collector busy."""
+
+    snapshot: Snapshot
+    write: Callable[[Path], Path]  # puts the checkpoint into a folder, and returns its path
+
+    def is_intact(self) -> bool:
+        return self.snapshot.is_intact()
 
 
 _EMPTY_MODULE = nn.Module()
