@@ -1,9 +1,12 @@
 import re
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
 
+from clusterrun.probe.frameworks.lightning.resuming import is_older
 from tests.frameworks import shipped
 from tests.frameworks.shipped import RECORDINGS, SHRUNK
 from tests.support.user import DONE, story
@@ -58,3 +61,13 @@ def test_with_the_callback_and_ranks_of_its_own_it_survives_a_hang_and_preemptio
     assert shipped.uses(run) == {2: RECORDINGS}
     assert len(list(run.path.glob("exp/*-clusterrun.ckpt"))) == 3  # checkpoint.keep
     assert (slurm.all_jobs(), slurm.job(1, "RestartCnt")) == (["1", urgent], "1")
+
+
+def test_a_given_checkpoints_step_is_read_without_running_its_pickle(tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return open, (str(tmp_path / "sprung"), "w")
+
+    torch.save({"epoch": 1, "global_step": 300, "hyper_parameters": Trap()}, tmp_path / "own.ckpt")
+    assert [is_older(tmp_path / "own.ckpt", SimpleNamespace(step=step)) for step in (299, 300)] == [False, True]
+    assert not (tmp_path / "sprung").exists()

@@ -198,7 +198,7 @@ trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(100, 2)))
 
 def test_the_ignored_checkpoint_is_named_though_it_was_saved_by_way_of_memory(user):
     (user.folder / "train.py").write_text(LIGHTNING)
-    run = user.submit(local=True, command="python train.py")
+    run = user.submit(local=True, command="python train.py", attach="none")
     assert starts(run.finish("completed"))[1] == (True, None)
     assert run.shows('resume: {glob: "exp/epoch=*-step=*.ckpt"', "explain")
 

@@ -119,6 +119,6 @@ def test_another_users_folder_does_not_become_a_run_directory(user):
 
 def test_nothing_unpickles_what_it_reads_or_receives():
     sources = [file for folder in ("clusterrun", "jobs") for file in (Path(__file__).parents[2] / folder).rglob("*.py")]
-    unsafe = re.compile(r"import (cloud)?pickle|pickle\.load|dist\.\w+_object|torch\.load\((?!.*weights_only=True)")
+    unsafe = re.compile(r"import (cloud)?pickle\b|pickle\.load|dist\.\w+_object|torch\.load\((?!.*weights_only=True)")
     assert len(sources) > 100
     assert [file.name for file in sources if unsafe.search(file.read_text())] == []

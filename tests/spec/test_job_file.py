@@ -64,6 +64,8 @@ READINGS = {  # what is typed, the value's place in the job, the value
     "a merge": ("env: &e {A: 1, B: 2}\nvars: {<<: *e, B: 3}", "vars", {"A": "1", "B": "3"}),
     "sbatch's spellings": ("sbatch: {-A: x, job_name: y}", "sbatch", {"account": "x", "job-name": "y"}),
     "a list of values": ("sbatch: {mail-type: [END, FAIL]}", "sbatch", {"mail-type": "END,FAIL"}),
+    "attach is on unless it is turned off": ("", "attach", "auto"),
+    "none is a word, not YAML's null": ("attach: none", "attach", "none"),
     "the name is the file's": ("", "name", "job"),
     "a task for each GPU": ("resources: {nodes: 2, gpus_per_node: 4}", "world_size", 8),
     "one task under self": ("launch: self\nresources: {gpus_per_node: 4}", "tasks_per_node", 1),

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from clusterrun.training import devices
+from clusterrun.probe.rescue import devices
 
 
 class SlowEvent:

@@ -7,9 +7,9 @@ plateau scheduler miss their turn. So the first batch after a resume is led by h
 from __future__ import annotations
 
 import copy
+import pickletools
+import zipfile
 from typing import Any, Callable
-
-import torch
 
 from ..integration import Integration
 from ..rest_of_epoch import RecordedBatches
@@ -24,10 +24,19 @@ STEP_BEGINS = "step begins"
 def is_older(given: Any, saved: Saved) -> bool:
     """Whether the checkpoint that the program asks for, if any, is no further on than this run's newest."""
     try:
-        step = torch.load(given, map_location="meta", weights_only=False)["global_step"] if given else 0
+        step = _global_step_of(given) if given else 0
     except Exception:  # it is in a format or a place that only Lightning can read, or it is damaged
         return True
     return bool(step <= saved.step)
+
+
+def _global_step_of(path: Any) -> int:
+    """Read from the pickle's instructions, without running them: the file may be anyone's."""
+    with zipfile.ZipFile(path) as archive:
+        pickled = archive.read(next(name for name in archive.namelist() if name.endswith("/data.pkl")))
+    values = (value for opcode, value, _ in pickletools.genops(pickled) if not opcode.name.endswith("PUT"))
+    step: Any = next(next(values) for value in values if value == "global_step")
+    return int(step)
 
 
 class Resumption:
