@@ -25,7 +25,7 @@ _HOOKS = (
     *("get_batch_samples", "training_step", "_maybe_log_save_evaluate", "_save_checkpoint", "_save", "store_flos"),
     *("_get_output_dir", "callback_handler.on_step_end", "accelerator.no_sync", "args.distributed_state"),
 )
-_OLDEST_RELEASE = (4, 52)
+_OLDEST_RELEASE = (4, 57)
 _ATTACHED = "_clusterrun"
 _LAST_FIT = "_clusterrun_cut_evaluation"
 _WARNINGS = {
@@ -73,7 +73,7 @@ def _train(
 
 
 def _require_a_known_release(trainer: Any) -> None:
-    """Earlier ones have the same hooks, but count an epoch's steps in another way than they resume it."""
+    """Earlier ones have the same hooks, but after a resume in mid-epoch they lose that epoch's short last step."""
     release = sys.modules["transformers"].__version__
     if tuple(map(int, release.split(".")[:2])) < _OLDEST_RELEASE and not was_asked(trainer):
         raise UnknownHooks(f"Transformers {release} is older than {'.'.join(map(str, _OLDEST_RELEASE))}")
