@@ -6,6 +6,7 @@ Each check yields a key, and a sentence that goes on from the key's name. `submi
 import re
 from collections.abc import Iterator
 
+from clusterrun.spec.checks.launchers import launcher_warnings
 from clusterrun.spec.cluster import Partition
 from clusterrun.spec.job import Job
 from clusterrun.spec.reading.documents import Document
@@ -13,13 +14,12 @@ from clusterrun.spec.reading.values import suggest
 from clusterrun.spec.sbatch.options import OPTIONS, STANDS_ALONE, full_name
 from clusterrun.spec.shell.bash_text import skeleton
 from clusterrun.spec.shell.placeholders import BUILT_IN, code_of, end_of_arguments, names_in, uses
-from clusterrun.spec.shell.statements import RANK_MAKERS, commands_of, training_score
+from clusterrun.spec.shell.statements import commands_of, training_score
 
 _UNSEEN = "so the watchdog can't see the program's steps"
 _ISOLATED_PYTHON = re.compile(
     r"(?:^|[\s/;&|(])python[0-9.]*(?:\s+(?:-[WX]\s*\S+|-[A-Za-z]+))*?\s+(-[bBdiOPqsuv]*[IES])"
 )
-_RANK_MAKER = re.compile(rf"(?:^|[\s/;&|(])({RANK_MAKERS})(?=\s)")
 _SET_BY_CLUSTERRUN = ("MASTER_ADDR", "MASTER_PORT", "RANK", "LOCAL_RANK", "WORLD_SIZE")
 
 
@@ -73,9 +73,7 @@ def _launch_warnings(job: Job, document: Document) -> Iterator[tuple[str, str]]:
     code = code_of(job.command)
     if re.search(r"(?:^|[;&|(\n])\s*srun\s", code):
         yield "command", "calls srun, but clusterrun already starts it on every node. Drop srun and its options."
-    if job.tasks_per_node > 1 and (launcher := _RANK_MAKER.search(code)):
-        copies = f"{job.tasks_per_node} copies of it will run on each node"
-        yield "command", f"makes its own ranks with {launcher[1]}, and {copies}. Add `launch: self`."
+    yield from (("command", text) for text in launcher_warnings(job, code))
     if document.get(("resources", "gpu_type")) and not job.resources.gpus_per_node:
         yield "resources.gpu_type", "has no effect without GPUs. Set resources.gpus_per_node."
     for name in _SET_BY_CLUSTERRUN:
