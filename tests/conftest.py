@@ -10,7 +10,7 @@ from tests.support.user import User
 
 # Without bytecode, each of a test's processes would compile clusterrun anew.
 _NOT_INHERITED = ("CLUSTERRUN_", "SLURM_", "SBATCH_", "PYTHONDONTWRITEBYTECODE")
-_MOSTLY_WAITING = ("test_scheduler.py", "test_life_cycle.py", "test_time_limits.py")
+_MOSTLY_WAITING = ("test_scheduler.py", "test_life_cycle.py", "test_time_limits.py", "test_healthy.py")
 
 
 def pytest_collection_modifyitems(items):

@@ -17,7 +17,7 @@ class Orphans:
 
     def __init__(self, log: Path, kill: Callable[[psutil.Process], None]) -> None:
         self._kill = kill
-        self._processes = [each for each in psutil.Process(os.getppid()).children() if _writes_to(each, log)]
+        self._processes = [each for each in tree.children(os.getppid()) if _writes_to(each, log)]
 
     def poll(self) -> int | None:
         """Their exit statuses went to the restarter, so this tells only whether they have gone."""

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import enum
-from typing import Sequence, Tuple
+from typing import Sequence
 
-Frame = Tuple[str, int, str]  # file, line, function
+from .frames import Frame
 
 
 class Activity(str, enum.Enum):
@@ -29,6 +29,7 @@ IN_STEP = frozenset({Activity.FORWARD, Activity.BACKWARD, Activity.OPTIMIZER, Ac
 GRADIENT_SYNC = "DDP's gradient all-reduce"
 BUFFER_SYNC = "DDP's broadcast"
 DEVICE_SYNC = "a CUDA synchronisation"
+ASYNC_WAIT = "an asynchronous collective"
 
 MODULE_FILE = "torch/nn/modules/module.py"
 AUTOGRAD_FILES = ("torch/autograd/__init__.py", "torch/autograd/graph.py")
@@ -42,10 +43,10 @@ _COMPILER_FILES = (
     "triton/compiler/compiler.py",
     "numba/core/compiler.py",
 )
-_WRAPPERS = "/probe/frameworks/"  # an integration's frames would crowd out the program's
+_WAIT_FILE = "/probe/groups.py"
+_PICKLING = ("_object_to_tensor", "_tensor_to_object")  # a collective of objects does this on its own rank
 _LOADER_FILE = "torch/utils/data/dataloader.py"
 _TELLING_FILES = (*_COLLECTIVE_FILES, *_DDP_FILES, *_COMPILER_FILES, _LOADER_FILE)
-_MOST_FRAMES_SHOWN = 60
 _EXITS = (("multiprocessing/util.py", "_exit_function"), ("threading.py", "_shutdown"))
 
 
@@ -59,6 +60,8 @@ def classify(stack: Sequence[Frame]) -> tuple[Activity, str]:
             return Activity.COMPILE, ""
         if file.endswith(_COLLECTIVE_FILES):
             collective = function  # the outermost wins: it is the one that the program called
+        elif file.endswith(_WAIT_FILE) and function == "wait":
+            collective = ASYNC_WAIT
         elif file.endswith(_LOADER_FILE):
             found = Activity.DATA
         elif file.endswith(AUTOGRAD_FILES) and function in ("backward", "grad"):
@@ -70,6 +73,8 @@ def classify(stack: Sequence[Frame]) -> tuple[Activity, str]:
             found = Activity.FORWARD
         elif any(function == name and file.endswith(place) for place, name in _EXITS):
             found = Activity.EXITING
+    if collective and any(function in _PICKLING for _, _, function in stack):
+        return found, ""
     if not collective and stack:
         if stack[0][0].endswith(_DDP_FILES):
             collective = BUFFER_SYNC
@@ -79,11 +84,6 @@ def classify(stack: Sequence[Frame]) -> tuple[Activity, str]:
     if collective and found is Activity.OTHER:
         found = Activity.COLLECTIVE
     return found, collective
-
-
-def format_stack(stack: Sequence[Frame]) -> str:
-    shown = [frame for frame in stack if _WRAPPERS not in frame[0]][:_MOST_FRAMES_SHOWN]
-    return "\n".join(f"{file}:{line} in {function}" for file, line, function in shown)
 
 
 def _outside_imports(stack: Sequence[Frame]) -> Sequence[Frame]:

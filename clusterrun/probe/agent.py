@@ -14,7 +14,7 @@ import os
 import signal
 import sys
 
-from . import hooks, sampler, sigterm
+from . import exits, hooks, sampler, sigterm
 from . import slot as slots
 from .activity import Activity
 from .state import ProbeState
@@ -51,6 +51,7 @@ class Agent(ProbeState):
             if not self._hooked:
                 self._hooked = True
                 sigterm.watch(self)
+                exits.watch(self)
                 hooks.install_when_torch_loads(self)
         except Exception as error:
             self.stand_aside(error)
@@ -63,6 +64,9 @@ class Agent(ProbeState):
         # Only the thread that the signal interrupts, as a rule the main one. Any other may be changing its frames.
         faulthandler.register(number, dump, all_threads=False)
         self.slot.dump_signal = number
+        # A crash in C++ leaves no traceback. It may come on any thread, and by then all are past changing.
+        if not faulthandler.is_enabled():
+            faulthandler.enable(dump, all_threads=True)
 
     def _before_teardown(self) -> None:
         """Say that the program is exiting, so that a slow teardown does not pass for the last step that was sampled."""
@@ -71,6 +75,7 @@ class Agent(ProbeState):
         if not self.stands_aside:
             self.slot.write("activity", Activity.EXITING.value)
             self.slot.write("call", "")
+            exits.before_teardown(self)
 
 
 def shared_agent() -> Agent:

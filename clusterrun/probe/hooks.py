@@ -1,7 +1,7 @@
 """Count steps in the program's torch.
 
-Only calls that happen about once a step are wrapped. Forward passes are left to the sampler: a hook on them would
-run for every layer, and torch.compile would have to trace it.
+Only calls that happen about once a step are wrapped. Forward passes are left to the sampler: a hook that stayed on them
+would run for every layer, and torch.compile would have to trace it.
 """
 
 from __future__ import annotations
@@ -11,15 +11,15 @@ import sys
 import threading
 from typing import Any, Callable
 
-from . import oom
+from . import groups, oom, step_span, training_loop
 from .divergence import guard
+from .graphs import Graphs
 from .imports import after_import
+from .loaders import Loaders
 from .restarts import checkpoint_files
 from .restarts.batches import BatchMeter
 from .restarts.first_step import FirstStep
-from .state import ProbeState, default_group
-
-_GROUP_WAIT_SECONDS = 2
+from .state import ProbeState
 
 
 def install_when_torch_loads(state: ProbeState) -> None:
@@ -32,24 +32,56 @@ def install_when_torch_loads(state: ProbeState) -> None:
     after_import("torch", install)
 
 
+class _Watchers:
+    """Those whom the hooks tell of each batch, backward pass and step."""
+
+    def __init__(self, state: ProbeState, torch: Any) -> None:
+        self.state = state
+        self.compiling: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_compiling", bool)
+        self.meter = BatchMeter(state, torch)
+        self.first_step = FirstStep(state, torch)
+        self.span = step_span.StepSpan(state, torch)
+        self.loaders = Loaders(state, torch, self.meter.describe)
+        self.graphs = Graphs(state)
+
+    def batch_taken(self, iterator: Any, batch: Any) -> None:
+        self.span.between_passes()
+        self.meter.batch_taken(iterator, batch)
+        self.loaders.batch_taken(iterator, batch)
+
+    def before_step(self, optimizer: Any) -> None:
+        try:
+            self.first_step.before_step(optimizer)
+        finally:
+            self.state.weight_guard.before_step(optimizer)
+
+    def step_ended(self) -> None:
+        self.span.step_ended()
+        if self.state.slot.world_size > 1:
+            self.state.slot.collectives_at_step = sum(groups.collectives_by_group().values())
+        self.meter.step_ended()
+
+
 def _install(state: ProbeState, torch: Any) -> None:
-    oom.watch_device_errors(state, torch)
-    _check_before_waits(state)
-    _keep_groups_from_the_sampler(state)
-    compiling = getattr(getattr(torch, "compiler", None), "is_compiling", bool)
-    meter = BatchMeter(state, torch)
-    first_step = FirstStep(state, torch)
+    watchers = _Watchers(state, torch)
+    state.last_samples = watchers.loaders.last_samples
+    loader_iterator = torch.utils.data.dataloader._BaseDataLoaderIter
     hooks: list[Callable[..., Any]] = [
-        _count_backwards(state, torch, compiling),
-        _look_before_steps(state, first_step, compiling),
-        _note_loaded_states(first_step, torch),
-        _count_optimizer_steps(state, meter, compiling),
-        _count_batches(state, meter, torch, compiling),
-        *guard.install(state, torch, _observe, compiling),
+        *oom.watch(state, torch),
+        *groups.install(state),
+        _count_backwards(watchers, torch),
+        _note_loaded_states(watchers.first_step, torch),
+        *_count_optimizer_steps(watchers),
+        _count_batches(watchers, loader_iterator),
+        watchers.loaders.install(loader_iterator, _observe),
+        *step_span.install(watchers.span, torch, _observe, watchers.compiling),
+        *watchers.graphs.install(torch.cuda.CUDAGraph),
+        *guard.install(state, torch, _observe, watchers.compiling),
         *checkpoint_files.install(state, torch),
         _only_makes_state,
         _observe,
     ]
+    state.slot.sees_torch = True
     after_import("torch._dynamo", lambda: _hide_from_the_compiler(hooks))
 
 
@@ -60,53 +92,25 @@ def _hide_from_the_compiler(hooks: list[Callable[..., Any]]) -> None:
         skip_code(hook.__code__)  # type: ignore[misc]
 
 
-def _check_before_waits(state: ProbeState) -> None:
-    """Look for a failed allocation before each wait for an event, a queue or a future.
-
-    Such a wait overwrites errno, and it is what a program that gave up on a step tends to do next.
-    """
-    original = threading.Condition.wait
-
-    @functools.wraps(original)
-    def wait(self: threading.Condition, timeout: float | None = None) -> bool:
-        state.check_allocations()
-        return original(self, timeout)
-
-    threading.Condition.wait = wait  # type: ignore[method-assign]
-
-
-def _keep_groups_from_the_sampler(state: ProbeState) -> None:
-    """Make `destroy_process_group` wait until the sampler has let go of the group, so it never runs the destructor."""
-    c10d: Any = sys.modules.get("torch.distributed.distributed_c10d")
-    original = getattr(c10d, "_update_default_pg", None)
-    if original is None:
-        return
-
-    @functools.wraps(original)
-    def update_default_group(*args: Any, **kwargs: Any) -> Any:
-        old_group = default_group()
-        result = original(*args, **kwargs)
-        if old_group is not None and state.using_group.acquire(timeout=_GROUP_WAIT_SECONDS):
-            state.using_group.release()
-        return result
-
-    c10d._update_default_pg = update_default_group
-
-
-def _count_backwards(state: ProbeState, torch: Any, compiling: Callable[[], bool]) -> Callable[..., Any]:
+def _count_backwards(watchers: _Watchers, torch: Any) -> Callable[..., Any]:
+    state = watchers.state
     original = torch.autograd.backward
+
+    def begin() -> None:
+        state.training_calls = training_loop.calls_in_progress()
+        watchers.loaders.backward_begins()
 
     @functools.wraps(original)
     def backward(*args: Any, **kwargs: Any) -> Any:
         # Activation checkpointing calls backward inside backward.
-        if compiling() or state.in_backward:
+        if watchers.compiling() or state.in_backward:
             return original(*args, **kwargs)
         if not state.is_open:
             state.open()
         # The sampler finds the rank too, but a rank may die before the next sample.
         if not state.slot.backwards_begun:
             state.find_rank()
-        state.check_allocations()
+        _observe(begin)
         state.thread = threading.get_ident()
         state.in_backward = True
         state.slot.backwards_begun += 1
@@ -121,27 +125,11 @@ def _count_backwards(state: ProbeState, torch: Any, compiling: Callable[[], bool
         if not state.slot.optimizer_steps:
             _observe(state.weight_guard.watch.after_backward)
         state.slot.backwards += 1
+        _observe(watchers.span.backward_ended)
         return result
 
     torch.autograd.backward = backward
     return backward
-
-
-def _look_before_steps(state: ProbeState, first_step: FirstStep, compiling: Callable[[], bool]) -> Callable[..., Any]:
-    def look(optimizer: Any) -> None:
-        try:
-            first_step.before_step(optimizer)
-        finally:
-            state.weight_guard.before_step(optimizer)
-
-    def before_step(optimizer: Any, *_: Any) -> None:
-        if not compiling():
-            _observe(look, optimizer)
-
-    register = getattr(sys.modules.get("torch.optim.optimizer"), "register_optimizer_step_pre_hook", None)
-    if register:
-        register(before_step)
-    return before_step
 
 
 def _note_loaded_states(first_step: FirstStep, torch: Any) -> Callable[..., Any]:
@@ -170,28 +158,42 @@ def _observe(observation: Callable[..., None], *args: Any) -> None:
             dynamo.set_eval_frame(compiler)
 
 
-def _count_optimizer_steps(state: ProbeState, meter: BatchMeter, compiling: Callable[[], bool]) -> Callable[..., Any]:
-    counted_at = 0
+def _count_optimizer_steps(watchers: _Watchers) -> list[Callable[..., Any]]:
+    state = watchers.state
+    counted_at = 0  # backward passes
+    in_this_step: set[int] = set()  # the optimizers that have stepped
 
-    def after_step(*_: Any) -> None:
+    def before_step(optimizer: Any, *_: Any) -> None:
+        if not watchers.compiling():
+            state.in_optimizer = True
+            _observe(watchers.before_step, optimizer)
+
+    def after_step(optimizer: Any, *_: Any) -> None:
         nonlocal counted_at
-        if compiling():
+        if watchers.compiling():
             return
         slot = state.slot
-        if not counted_at and not slot.steps and _only_makes_state():
+        # A subclass's step that calls its parent's ends twice in a row.
+        steps_again = state.in_optimizer and id(optimizer) in in_this_step
+        state.in_optimizer = False
+        if watchers.graphs.takes_the_step() or (not counted_at and not slot.steps and _only_makes_state()):
             return
-        # Two optimizers that follow one backward pass make one step.
-        if slot.backwards_begun != counted_at or not counted_at:
+        # Two optimizers that follow one backward pass make one step. One that steps again has had its gradients in a
+        # way that no hook sees: from a graph's replay, or straight from autograd's engine.
+        if slot.backwards_begun != counted_at or steps_again or not in_this_step:
             counted_at = slot.backwards_begun
+            in_this_step.clear()
             slot.optimizer_steps += 1
             slot.optimizer_steps_with_gradients += bool(counted_at)
-            _observe(meter.step_ended)
+            _observe(watchers.step_ended)
+        in_this_step.add(id(optimizer))
 
-    # Before torch 2.0 there is no such hook, and backward passes stand in for steps.
-    register = getattr(sys.modules.get("torch.optim.optimizer"), "register_optimizer_step_post_hook", None)
-    if register:
-        register(after_step)
-    return after_step
+    # Before torch 2.0 there are no such hooks, and backward passes stand in for steps.
+    optimizers: Any = sys.modules.get("torch.optim.optimizer")
+    if hasattr(optimizers, "register_optimizer_step_post_hook"):
+        optimizers.register_optimizer_step_pre_hook(before_step)
+        optimizers.register_optimizer_step_post_hook(after_step)
+    return [before_step, after_step]
 
 
 def _only_makes_state() -> bool:
@@ -205,26 +207,28 @@ def _only_makes_state() -> bool:
     return frame is not None
 
 
-def _count_batches(
-    state: ProbeState, meter: BatchMeter, torch: Any, compiling: Callable[[], bool]
-) -> Callable[..., Any]:
-    iterator = torch.utils.data.dataloader._BaseDataLoaderIter
-    original = iterator.__next__
+def _count_batches(watchers: _Watchers, iterator_class: Any) -> Callable[..., Any]:
+    state = watchers.state
+    original = iterator_class.__next__
 
     @functools.wraps(original)
     def next_batch(self: Any) -> Any:
-        if compiling():
+        if watchers.compiling():
             return original(self)
-        state.check_allocations()
         state.slot.loader_workers = getattr(self, "_num_workers", 0)
+        state.slot.batches_asked += 1
+        state.slot.step_entered_plus_one = 0
         state.in_loader = True
         try:
             batch = original(self)
+        except Exception as error:
+            _observe(watchers.loaders.no_batch, self, error)
+            raise
         finally:
             state.in_loader = False
-        _observe(meter.batch_taken, self, batch)
+        _observe(watchers.batch_taken, self, batch)
         state.slot.batches += 1
         return batch
 
-    iterator.__next__ = next_batch
+    iterator_class.__next__ = next_batch
     return next_batch

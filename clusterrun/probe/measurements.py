@@ -14,6 +14,7 @@ import enum
 from typing import Any, Callable, NamedTuple
 
 NONE = -1
+EXHAUSTED = "exhausted"  # the usual `epoch_end`
 START_STEPS = 5  # a checkpoint that is loaded within these still counts as the one that the program resumed from
 
 
@@ -35,6 +36,14 @@ class When(enum.Enum):
     STALLED = enum.auto()  # while it lives and makes no progress
 
 
+class Unfinished(enum.IntEnum):
+    """Whether a rank has begun a collective that has not completed, by NCCL's flight recorder."""
+
+    UNKNOWN = 0
+    NONE = 1
+    SOME = 2
+
+
 class Measurement(NamedTuple):
     name: str
     combine: Combine | None = None  # None for one that is not copied into heartbeats
@@ -54,7 +63,7 @@ STORED = (
     Measurement("optimizer_steps"),
     Measurement("batches", Combine.SUM),
     Measurement("loader_workers", Combine.MAIN),
-    Measurement("collectives", Combine.MAIN),
+    Measurement("collectives", Combine.MAIN),  # in all its process groups
     # A position is a step's number over the whole run, where the program says it.
     Measurement("position", Combine.HIGHEST, initial=NONE),
     Measurement("total_position", Combine.HIGHEST, initial=NONE),
@@ -112,6 +121,37 @@ STORED = (
     Measurement("seen_batches", Combine.TRAINER, text_bytes=512),  # JSON
     Measurement("divergence", Combine.TRAINER, text_bytes=2048),  # JSON, while the weights are not finite
     Measurement("attachment", Combine.TRAINER, text_bytes=768),  # JSON, from a framework's integration
+    Measurement("sees_torch", Combine.HIGHEST),
+    Measurement("replays"),  # of CUDA graphs that hold no optimizer's step
+    Measurement("step_entered_plus_one"),  # `progress` when the step under way began
+    Measurement("left_loop", Combine.MAIN),
+    # The system's ids of the program's Python threads, while it is frozen on CUDA.
+    Measurement("training_thread"),
+    Measurement("other_threads", text_bytes=256),
+    # Process groups
+    Measurement("groups", Combine.MAIN, When.STALLED, text_bytes=1024),  # "name=collectives", for each
+    Measurement("collectives_at_step"),  # `collectives` when the last step ended
+    Measurement("unfinished", Combine.MAIN, When.STALLED),
+    Measurement("inspections_requested"),  # written by the worker
+    Measurement("inspections_answered"),
+    Measurement("latest_collectives", Combine.MAIN, text_bytes=4096),  # JSON, after an inspection
+    # Loaders. A batch is "aside" if it is not known to be trained on, as validation's are.
+    Measurement("batches_asked", Combine.SUM),
+    Measurement("training_batches", Combine.SUM),
+    Measurement("epoch_batches", Combine.TRAINER),
+    Measurement("epoch_length", Combine.TRAINER),
+    Measurement("epoch_end", Combine.TRAINER, text_bytes=64),  # EXHAUSTED, or the class of the loader's error
+    Measurement("last_batch_aside", Combine.TRAINER),
+    Measurement("batch_aside", text_bytes=64),  # the size of the last such batch, in words
+    # More of the last out-of-memory error
+    Measurement("oom_outside_training", Combine.MAIN),
+    Measurement("oom_batch", Combine.MAIN, text_bytes=64),  # `batch_aside`, if it came in such a batch
+    Measurement("oom_samples", Combine.MAIN, text_bytes=768),  # the batch's indices
+    # The end
+    Measurement("ran_to_its_end", Combine.MAIN),
+    Measurement("exit_progress_plus_one"),  # `progress` at `exit_stack`
+    Measurement("exit_stack", text_bytes=4096),  # of an exit with a bad status, or of a crash
+    Measurement("exit_message", text_bytes=256),  # where that status was a text
 )
 
 
@@ -123,8 +163,24 @@ def _steps_since_sigterm(slot: Any) -> int:
     return max(0, int(slot.steps - slot.steps_at_sigterm)) if slot.sigterms else NONE
 
 
+def _progress(slot: Any) -> int:
+    return int(slot.beats + slot.backwards + slot.optimizer_steps + slot.replays)
+
+
+def _in_step(slot: Any) -> bool:
+    return bool(slot.inside_step or slot.step_entered_plus_one == slot.progress + 1)
+
+
 COMPUTED = (
-    Measurement("progress", Combine.SUM, formula=lambda slot: slot.beats + slot.backwards + slot.optimizer_steps),
+    Measurement("progress", Combine.SUM, formula=_progress),
+    Measurement("in_step", formula=_in_step),
+    Measurement("exited_in_this_step", formula=lambda slot: slot.exit_progress_plus_one == slot.progress + 1),
+    Measurement(
+        "collectives_after_step",
+        Combine.MAIN,
+        When.STALLED,
+        formula=lambda slot: slot.collectives > slot.collectives_at_step,
+    ),
     Measurement("steps", Combine.SUM, formula=lambda slot: slot.beats or slot.optimizer_steps or slot.backwards),
     Measurement("passes", Combine.MAIN, formula=lambda slot: slot.batches + slot.forwards),
     Measurement("started", Combine.MAIN, formula=lambda slot: slot.steps > 0),

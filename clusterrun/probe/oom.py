@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-import ctypes
-import errno
-import os
+import contextlib
 import re
 import sys
-import threading
-from typing import Any
+from typing import Any, Callable
 
+from . import new_errors
+from .snapshots import SEEN_MARK
 from .state import ProbeState
 
-_WORDS = re.compile(r"out of memory|can't allocate memory|not enough memory|_ALLOC(ATION)?_FAILED", re.IGNORECASE)
+_WORDS = re.compile(
+    r"(?i)\b(CUDA|HIP|XPU|MPS backend|error:|failure \d+) '?out of memory|^out of memory|can't allocate memory"
+    r"|not enough memory:|_ALLOC(ATION)?_FAILED"
+)
 # Such a size was read from a buffer that a failed collective left unfilled. No smaller batch would help.
 ABSURD_SIZE = r"Tried to allocate (more than 1 ?EB|\d{7,}(\.\d+)? GiB|[\d.]+ [PE]i?B)"
 _ABSURD = re.compile(ABSURD_SIZE)
@@ -44,56 +46,26 @@ def _message(error: BaseException) -> str:
     return error.args[0] if error.args and isinstance(error.args[0], str) else ""
 
 
-def watch_device_errors(state: ProbeState, torch: Any) -> None:
-    """Notice each allocation on a device that fails, caught or not: torch makes an exception object for it."""
-    # AcceleratorError is for allocations outside torch's own allocator, such as a new context's or a kernel's code.
-    for kind in getattr(torch.cuda, "OutOfMemoryError", None), getattr(torch, "AcceleratorError", None):
-        if kind is not None:
-            _watch_instances(state, kind)
+def watch(state: ProbeState, torch: Any) -> list[Callable[..., Any]]:
+    """Notice each allocation that fails, on the host or on a device, caught or not. Returns the hooks."""
+
+    def look_at(error: BaseException) -> None:
+        # This runs for every RuntimeError in the process, so the usual way out is short.
+        message = _message(error)
+        if _WORDS.search(message) or "OutOfMemory" in type(error).__name__:
+            with contextlib.suppress(Exception):
+                _record(state, error, torch)
+
+    return [hook for hook in (new_errors.watch(look_at), look_at, _message) if hook]
 
 
-def _watch_instances(state: ProbeState, kind: Any) -> None:
-    original = kind.__init__
-
-    def __init__(self: BaseException, *args: Any, **kwargs: Any) -> None:
-        original(self, *args, **kwargs)
-        if is_oom(self):
-            state.saw_oom(describe(self), is_new=True)
-
-    kind.__init__ = __init__
-
-
-class HostAllocations:
-    """Notices a failed allocation of host memory by the ENOMEM that it leaves in the main thread's errno.
-
-    Torch's CPU allocator raises a plain RuntimeError, which no hook sees.
-    """
-
-    def __init__(self, state: ProbeState) -> None:
-        self._state = state
-        self._errno = ctypes.c_int(0)
-        locate = getattr(ctypes.CDLL(None), "__errno_location", None)
-        # Only the main thread's errno is sure to outlive us.
-        if locate is not None and threading.current_thread() is threading.main_thread():
-            locate.restype = ctypes.c_void_p
-            self._errno = ctypes.c_int.from_address(locate())
-        self._reported = self._errno.value == errno.ENOMEM
-        self._has_cuda_driver = os.path.exists("/dev/nvidiactl")
-
-    def check(self) -> None:
-        failed = self._errno.value == errno.ENOMEM
-        if failed and not self._reported:
-            slot = self._state.slot
-            # CUDA probes the address space, which fails harmlessly; its own errors are seen by their class.
-            # The driver starts, as in is_available(), before torch counts CUDA as initialised.
-            harmless = cuda_in_use() or (self._has_cuda_driver and not slot.steps)
-            if not harmless:
-                known = slot.read("oom") if slot.oom_progress == slot.progress else ""
-                self._state.saw_oom(known or "an allocation of host memory failed (ENOMEM)", is_certain=False)
-        self._reported = failed
-        if failed and threading.current_thread() is threading.main_thread():
-            self._errno.value = 0  # or the next failure would not show
-            self._reported = False
+def _record(state: ProbeState, error: BaseException, torch: Any) -> None:
+    if not is_oom(error) or vars(error).get(SEEN_MARK):
+        return
+    vars(error)[SEEN_MARK] = True
+    handled = sys.exc_info()[1]
+    passes_one_on = handled is not None and handled is not error and is_oom(handled)
+    state.saw_oom(describe(error), is_new=not passes_one_on, without_gradients=not torch.is_grad_enabled())
 
 
 def cuda_in_use() -> bool:

@@ -11,21 +11,24 @@ import contextlib
 import threading
 import time
 
-from . import oom, rescue_thread, snapshots
-from .activity import AUTOGRAD_FILES, GRADIENT_SYNC, IN_STEP, MODULE_FILE, Activity, classify, format_stack
+from . import flight_recorder, groups, oom, rescue_thread, snapshots, training_loop
+from .activity import ASYNC_WAIT, AUTOGRAD_FILES, GRADIENT_SYNC, IN_STEP, MODULE_FILE, Activity, classify
+from .frames import format_stack
+from .measurements import NONE, Unfinished
 from .side_threads import SideThread
-from .state import ProbeState, default_group
+from .state import ProbeState
 
 PERIOD_SECONDS = 0.1
 _STALLED_AFTER_SAMPLES = 3  # without progress; only then are the costlier details worth gathering
 _FROZEN_AFTER_SAMPLES = 20
+_RECORDER_EVERY_SAMPLES = 10
+_POLLS_WITHIN_SECONDS = 1.5  # a program that asked this lately whether a collective has finished is waiting for it
 _MOST_STACKS = 100_000
 _MODULE_CALL = "_call_impl"
 _GRADIENT_CALL = "grad"
 
 
 def start(state: ProbeState) -> None:
-    state.check_allocations = oom.HostAllocations(state).check
     reason = snapshots.why_unreadable()
     if reason:
         state.note(f"The probe reads no stacks, because {reason}. A hang may take until pause_timeout to be noticed.")
@@ -53,6 +56,7 @@ class _Sampler:
                     self.sample(round(1000 * (now - last)))
                 with contextlib.suppress(MemoryError):
                     self.pass_on_rescue()
+                    self.answer_inspection()
             except Exception as error:
                 self.state.stand_aside(error)
             last = now
@@ -66,7 +70,6 @@ class _Sampler:
         slot = state.slot
         stack = self.read_stack()
         self.count_passes(stack)
-        state.check_allocations()
         activity, call = self.activity_of(stack)
         if state.stands_aside:
             return
@@ -77,6 +80,7 @@ class _Sampler:
         self.look_at_handled_error()
         if self.stalled:
             slot.write("stack", format_stack(stack.frames))
+            self.look_at_place(stack, activity)
         self.look_at_process_group()
         slot.samples += 1
 
@@ -101,7 +105,9 @@ class _Sampler:
             return Activity.COMPILE, ""
         if activity is Activity.OTHER and self.state.finalising:
             return Activity.EXITING, call
-        if activity is Activity.OTHER and self.state.slot.inside_step:
+        if not call and self.stalled and time.monotonic() - self.state.polled_in_vain_at < _POLLS_WITHIN_SECONDS:
+            call = ASYNC_WAIT
+        if activity in (Activity.OTHER, Activity.COLLECTIVE) and self.state.slot.in_step:
             return Activity.STEP, call
         return activity, call
 
@@ -127,6 +133,7 @@ class _Sampler:
             self.samples_since_progress = 0
             self.stacks_since_progress.clear()
             slot.write("stack", "")
+            slot.left_loop = False
         self.samples_since_progress += 1
 
         key = hash(tuple(stack.frames))
@@ -142,6 +149,18 @@ class _Sampler:
         self.place = place
         slot.frozen_on_cuda = self.samples_in_place >= _FROZEN_AFTER_SAMPLES and oom.cuda_in_use()
 
+    def look_at_place(self, stack: snapshots.Stack, activity: Activity) -> None:
+        state = self.state
+        if activity is not Activity.EXITING and not state.finalising:
+            in_a_loop = activity in IN_STEP and state.slot.in_step
+            state.slot.left_loop = not in_a_loop and training_loop.has_left(state.training_calls, stack.frames)
+        if state.slot.frozen_on_cuda:
+            # A thread that Python did not start, such as autograd's, gets a stand-in once it asks who it is.
+            threads = [each for each in threading.enumerate() if type(each).__name__ != "_DummyThread"]
+            ids = {each.ident: each.native_id for each in threads if each.native_id}
+            state.slot.training_thread = ids.pop(state.thread, 0)
+            state.slot.write("other_threads", " ".join(map(str, ids.values())))
+
     def look_at_handled_error(self) -> None:
         state = self.state
         error = snapshots.error_handled_by(state.thread)
@@ -155,13 +174,35 @@ class _Sampler:
             state.saw_oom(description)
 
     def look_at_process_group(self) -> None:
-        """The sampler's only calls into torch. The lock makes a program that destroys its group wait for them."""
-        with self.state.using_group:
-            self.state.find_rank()
-            if self.stalled:
-                # This count includes DDP's own collectives, which never pass through Python. Some backends keep none.
-                with contextlib.suppress(RuntimeError, AttributeError):
-                    self.state.slot.collectives = default_group()._get_sequence_number_for_group()
+        """The lock makes a program that destroys its group wait for these calls into torch."""
+        state = self.state
+        slot = state.slot
+        with state.using_group:
+            state.find_rank()
+            if not (self.stalled and slot.world_size):
+                return
+            counts = groups.collectives_by_group()
+        slot.collectives = sum(counts.values())
+        slot.write("groups", " ".join(f"{name}={count}" for name, count in counts.items()))
+        if not slot.frozen_on_cuda:
+            slot.unfinished = Unfinished.UNKNOWN
+        elif not self.samples_in_place % _RECORDER_EVERY_SAMPLES:
+            with contextlib.suppress(Exception):  # its form is torch's private matter
+                slot.unfinished = flight_recorder.unfinished()
+
+        # A rank that has met its peers in a collective since its OOM has gone on to other work.
+        if state.collectives_at_oom is None:
+            state.collectives_at_oom = slot.collectives
+        elif slot.collectives != state.collectives_at_oom and not slot.read("call") and not slot.read("handling"):
+            slot.oom_passes = NONE
+
+    def answer_inspection(self) -> None:
+        slot = self.state.slot
+        request = slot.inspections_requested
+        if request != slot.inspections_answered:
+            with contextlib.suppress(Exception):
+                slot.write("latest_collectives", flight_recorder.latest_collectives() if slot.world_size else "")
+            slot.inspections_answered = request
 
     def pass_on_rescue(self) -> None:
         request = self.state.slot.rescues_requested

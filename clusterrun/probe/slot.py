@@ -38,6 +38,13 @@ class Slot(ctypes.Structure):
     def write(self, field: str, text: str) -> None:
         setattr(self, field, text.replace("\0", " ").encode(errors="replace")[: _TEXT_BYTES[field] - 1])
 
+    def enter_step(self) -> None:
+        """The rank is in a step from now until its next progress, or until `leave_step`."""
+        self.step_entered_plus_one = self.progress + 1
+
+    def leave_step(self) -> None:
+        self.step_entered_plus_one = 0
+
 
 for _computed in COMPUTED:
     setattr(Slot, _computed.name, property(_computed.formula))

@@ -25,9 +25,9 @@ from operator import attrgetter, itemgetter, methodcaller
 from types import FrameType
 from typing import Any, Callable, Iterator, NamedTuple
 
-from .activity import Frame
+from .frames import Frame
 
-_SEEN = "_clusterrun_seen"
+SEEN_MARK = "_clusterrun_seen"
 # BaseException's own accessors, because a subclass can override the attributes with Python code.
 _arguments_of = vars(BaseException)["args"].__get__
 _attributes_of = vars(BaseException)["__dict__"].__get__
@@ -121,8 +121,8 @@ def mark_as_seen(error: HandledError, thread: int | None) -> bool:
     _run_atomically(
         map(errors.append, _handled_errors(thread)),
         map(attributes.append, map(_attributes_of, same_error)),
-        map(marks.append, map(methodcaller("__contains__", _SEEN), attributes)),
-        map(methodcaller("setdefault", _SEEN, True), attributes),
+        map(marks.append, map(methodcaller("__contains__", SEEN_MARK), attributes)),
+        map(methodcaller("setdefault", SEEN_MARK, True), attributes),
         _call(attributes.clear),
         _call(errors.clear),
     )

@@ -20,7 +20,7 @@ class ProbeState:
     """The clusterrun that the program imports may be of another release and uses this too, so its names stay."""
 
     def __init__(self) -> None:
-        self.check_allocations: Callable[[], None] = lambda: None
+        self.last_samples: Callable[[], str] = str  # of `loaders.py`, once torch has loaded
         self.weight_guard: Any = None  # of `divergence/guard.py`, once torch has loaded
         self._reset()
 
@@ -31,7 +31,10 @@ class ProbeState:
         self.in_backward = False
         self.in_loader = False
         self.loads_of_weights = 0  # at the start, on rank 0
-        self.oom_signs = 0  # rises with each out-of-memory error, also one that is only suspected
+        self.in_optimizer = False
+        self.training_calls: list[Any] = []  # on the way to the last backward pass
+        self.polled_in_vain_at = 0.0  # when the program last found a collective unfinished, by the monotonic clock
+        self.collectives_at_oom: int | None = None  # as the sampler first found them after the last one
         self._last_oom_at = (-1, -1)
         self.finalising = False
         self.sent_sigterm_to_self = False  # and its handler has yet to run
@@ -72,7 +75,7 @@ class ProbeState:
                 slot.rank = group.rank()
                 slot.world_size = group.size()
 
-    def saw_oom(self, description: str, *, is_new: bool = False, is_certain: bool = True) -> None:
+    def saw_oom(self, description: str, *, is_new: bool = False, without_gradients: bool = False) -> None:
         """Record an out-of-memory error.
 
         Several sources may report the same one. Unless the source knows that it `is_new`, it is taken for the last one
@@ -83,10 +86,17 @@ class ProbeState:
             slot.oom_progress = slot.progress
             slot.ooms += 1
         place = (slot.progress, slot.batches)
-        if is_certain and (is_new or place != self._last_oom_at):
+        if is_new or place != self._last_oom_at:
             self._last_oom_at = place
             slot.oom_errors += 1
-        self.oom_signs += 1
+            # A step does much without gradients too: in the optimizer, or in a frozen model that gets its batch.
+            in_a_step = slot.in_step or self.in_backward or self.in_optimizer
+            has_a_training_batch = slot.batches and not slot.last_batch_aside
+            follows_other_data = slot.last_batch_aside and slot.backwards
+            slot.oom_outside_training = without_gradients and not (in_a_step or has_a_training_batch)
+            slot.write("oom_batch", slot.read("batch_aside") if follows_other_data else "")
+            slot.write("oom_samples", "" if self.in_loader else self.last_samples())
+        self.collectives_at_oom = None
         slot.oom_passes = slot.passes
         slot.write("oom", description)
 

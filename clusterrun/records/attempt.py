@@ -8,7 +8,27 @@ from typing import Any
 from clusterrun.records.batch import Batch
 from clusterrun.records.causes import Cause
 from clusterrun.records.decisions import Action, Decision
-from clusterrun.records.observations import Observations, ShrinkEffect, Start
+from clusterrun.records.observations import MemoryGrowth, Observations, ShrinkEffect, Start
+from clusterrun.records.words import Word
+
+
+class Stage(Word):
+    """Where in the program an attempt failed, if that was not in the middle of its training."""
+
+    BEFORE_DATA = "before_data"  # no rank had asked for a batch, or run a model
+    VALIDATION = "validation"  # or any other work without gradients between steps
+    AFTER_TRAINING = "after_training"  # the culprit had left the training loop
+
+
+@dataclass(frozen=True)
+class Shortage:
+    """What was seen of an allocation that failed. The next attempt's is held against it."""
+
+    asked_bytes: int = 0
+    total_bytes: int = 0  # of the GPU, or of the node
+    on_the_host: bool = False
+    samples: tuple[int, ...] = ()  # the batch's places in its data set
+    validation_batch: str = ""  # its size, in words
 
 
 @dataclass(frozen=True)
@@ -23,6 +43,11 @@ class Diagnosis:
     traceback: str = ""
     advice: str = ""
     stop_reason: str = ""  # set where no remedy can help, whatever the cause's usual one is
+    may_pass: bool = False  # a restart may help, whatever the cause's usual remedy is
+    stage: Stage | None = None
+    shortage: Shortage = Shortage()
+    warnings: tuple[str, ...] = ()  # the culprit's last ones before the fault
+    stack: str = ""  # where the culprit exited or crashed without a traceback, innermost frame first
 
 
 @dataclass(frozen=True)
@@ -40,6 +65,7 @@ class Outcome:
     startup_seconds: float = 0.0
     lost_seconds: float = 0.0
     observed: Observations = field(default_factory=Observations)
+    growth: tuple[MemoryGrowth, ...] = ()
 
 
 @dataclass
@@ -92,6 +118,7 @@ class Attempt:
             "cause": self.cause,
             "culprit_ranks": list(diagnosis.culprit_ranks) if diagnosis else [],
             "action": self.action,
+            "stage": diagnosis.stage if diagnosis else None,
             "confirmed": diagnosis.confirmed if diagnosis else None,
             "summary": diagnosis.summary if diagnosis else None,
             "evidence": list(diagnosis.evidence) if diagnosis else [],

@@ -68,7 +68,7 @@ class Cause(Word):
     STORAGE = "storage", Traits(
         wording=Wording("could not use the disk"),
         remedy=Remedy.STOP,
-        why_stop="a restart would meet the same disk",
+        why_stop="the disk needs a person's attention",
         advice="Free some space, or check the path and your quota.",
         explains_a_hang=True,
         for_site_signatures=True,
@@ -127,15 +127,15 @@ class Cause(Word):
     DIVERGED = "diverged", Traits(
         wording=Wording("had weights that are not finite"),
         remedy=Remedy.STOP,
-        why_stop="the weights diverged, and a restart would most likely do the same",
+        why_stop="the weights diverged, and no restart is tried after that",
         advice="Lower the learning rate, clip the gradients or look at that step's data, and resume from the last "
         "finite checkpoint. If the program recovers by itself, set recovery.on_nan=report.",
     )
     ERROR = "error", Traits(
         wording=Wording("failed"),
         remedy=Remedy.STOP,
-        why_stop="a restart would meet the same error",
-        advice="Mend the error.",
+        why_stop="the program failed, and no restart is tried after an error of its own",
+        advice="Mend the error. If it may have been a passing one, resume the run as it is.",
         for_site_signatures=True,
     )
     RANK_MISMATCH = "rank_mismatch", Traits(
@@ -143,9 +143,9 @@ class Cause(Word):
             "got a collective that did not match its own", "got a collective that did not match their own"
         ),
         remedy=Remedy.STOP,
-        why_stop="the ranks would disagree again after a restart",
-        advice="Give every rank the same number of batches (DistributedSampler, or DDP's join()), and let one rank "
-        "decide for all when to save or stop.",
+        why_stop="the ranks fell out of step, and no restart is tried after that",
+        advice="Every rank must make the same collectives in the same order. Look for a branch that depends on the "
+        "rank, on its data or on its clock.",
         for_site_signatures=True,
     )
     TIME_LIMIT = "time_limit", Traits(

@@ -33,6 +33,8 @@ class Decision:
     routes: tuple[Route, ...] = ()  # in order of preference
     exclude: tuple[str, ...] = ()
     skip_checkpoint: str = ""
+    advice: str = ""  # where the attempts before this one tell more than its diagnosis does
+    readmit: tuple[str, ...] = ()
 
     @property
     def through_the_queue(self) -> bool:
@@ -48,16 +50,22 @@ class Complete(Decision):
 class Stop(Decision):
     action = Action.STOP
     reason: str = field()
+    # These two take back remedies that did not help, so that `resume` goes on without them.
+    batch: Batch | None = None
+    readmit: tuple[str, ...] = ()
+    advice: str = ""
 
 
 @dataclass(frozen=True)
 class Restart(Decision):
-    """Start again with the same batch."""
+    """Start again with the same batch, or with the one from before a shrink that did not help."""
 
     action = Action.RESTART
     reason: str = field()
     routes: tuple[Route, ...] = ()
     skip_checkpoint: str = ""  # a damaged one, so that the next attempt gets the one before it
+    batch: Batch | None = None
+    advice: str = ""
 
 
 @dataclass(frozen=True)
@@ -66,6 +74,7 @@ class Shrink(Decision):
     reason: str = field()
     batch: Batch = field()
     routes: tuple[Route, ...] = ()
+    advice: str = ""
 
 
 @dataclass(frozen=True)

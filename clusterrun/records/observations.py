@@ -69,6 +69,18 @@ class Observations:
 
 
 @dataclass(frozen=True)
+class MemoryGrowth:
+    """Memory that grew steadily through an attempt."""
+
+    rank: int
+    holder: str  # "process", "children" or "gpu"
+    first_step: int
+    first_bytes: int
+    last_step: int
+    last_bytes: int
+
+
+@dataclass(frozen=True)
 class Start:
     """Where an attempt began."""
 

@@ -1,8 +1,8 @@
 """When a job is hung. Time is an argument here, and heartbeats are values.
 
 A job stalls when no rank advances. It is hung once it has also been quiet, with no visible work, for longer than its
-most patient rank allows. Since heartbeats may be late, a deadline that passes only starts a roll call: the verdict
-needs an answer from every worker that shows the job still unmoved.
+most patient rank allows, which `patience.py` says. Since heartbeats may be late, a deadline that passes only starts a
+roll call: the verdict needs an answer from every worker that shows the job still unmoved.
 """
 
 from __future__ import annotations
@@ -14,30 +14,14 @@ from dataclasses import dataclass
 from clusterrun.probe.activity import IN_STEP, Activity
 from clusterrun.probe.durations import format_duration
 from clusterrun.records.heartbeat import Heartbeat
-from clusterrun.rules.ranks import disagree, extra_ooms
+from clusterrun.rules.patience import Key, Limit, Patience, is_stuck_in_an_oom
+from clusterrun.rules.patience import Timeouts as Timeouts
 from clusterrun.rules.roll_call import RollCall
 
 LEAST_STEP_SECONDS = 60
 LEAST_AFTER_OOM_SECONDS = 10
 STEP_FACTOR = 10
 AFTER_OOM_FACTOR = 3
-
-Key = tuple[int, int]
-
-
-@dataclass(frozen=True)
-class Timeouts:
-    step: float | None  # None learns it
-    pause: float
-    startup: float
-    busy: float
-    longest_idle: float = math.inf  # the site's cap on what is learned or declared
-
-
-@dataclass(frozen=True, order=True)
-class Limit:
-    seconds: float
-    name: str
 
 
 @dataclass(frozen=True)
@@ -69,6 +53,8 @@ class Deadlines:
         self._last: dict[Key, Heartbeat] = {}
         self._heard_at: dict[int, float] = {}
         self._worked_at: dict[Key, float] = {}
+        self._computed_at: dict[Key, float] = {}
+        self._transferred_at = -math.inf
         self._advanced_at = self._moved_at = now
         self._roll_call = RollCall(tasks, patience_seconds=timeouts.pause)
         self._quiet_in_step = 0.0
@@ -78,7 +64,7 @@ class Deadlines:
         """`ranks` holds the last heartbeat known of each; `readable` is False if reading any of them failed."""
         self._note_changes(now, ranks)
         live = [rank for rank in ranks if rank.live]
-        idle, total = self._limits(ranks, live)
+        idle, total = self._limits(now, ranks, live)
         if live and all(rank.activity in IN_STEP or (rank.call and rank.started) for rank in live):
             # Only as far as every worker has confirmed it: a late file is no slow step.
             confirmed = min(self._heard_at[rank.task] for rank in live) - self._moved_at
@@ -99,7 +85,7 @@ class Deadlines:
         self._roll_call.call_off()
 
     def worked_since(self, moment: float) -> frozenset[Key]:
-        return frozenset(key for key, at in self._worked_at.items() if at >= moment)
+        return frozenset(key for key, at in (*self._worked_at.items(), *self._computed_at.items()) if at >= moment)
 
     def _note_changes(self, now: float, ranks: Sequence[Heartbeat]) -> None:
         advanced = moved = False
@@ -114,6 +100,10 @@ class Deadlines:
                 # longer gap may hide a pause.
                 unwatched = min(now - self._heard_at[rank.task], LEAST_STEP_SECONDS)
                 self._quiet_in_step = max(self._quiet_in_step, unwatched / (rank.steps - before.steps))
+            if before and rank.computing_ticks != before.computing_ticks:
+                self._computed_at[key] = now
+            if before and rank.call and rank.transfer_ticks != before.transfer_ticks:
+                self._transferred_at = now
             if before is None or _advanced(before, rank):
                 advanced = True
                 self._worked_at[key] = now
@@ -126,54 +116,38 @@ class Deadlines:
         self._heard_at.update(dict.fromkeys(heard, now))
         if advanced:
             self._advanced_at = now
+            self._computed_at.clear()
             self.longest_step = max(self.longest_step, self._quiet_in_step)
             self._quiet_in_step = 0.0
         if advanced or moved:
             self._moved_at = now
 
-    def _limits(self, ranks: Sequence[Heartbeat], live: Sequence[Heartbeat]) -> tuple[Limit, Limit]:
+    def _limits(self, now: float, ranks: Sequence[Heartbeat], live: Sequence[Heartbeat]) -> tuple[Limit, Limit]:
         """How long the job may be quiet, and how long it may go without progress."""
-        busy = Limit(self._timeouts.busy, "busy_timeout")
-        if not live or any(rank.activity is Activity.UNSEEN for rank in live):
+        timeouts = self._timeouts
+        busy = Limit(timeouts.busy, "busy_timeout")
+        if not live or _is_unseen(live):
             return _NEVER, _NEVER
         if all(rank.activity is Activity.STOPPED for rank in live):
             return busy, busy  # someone suspended the job
+        step = self._step_limit()
+        patience = Patience(
+            timeouts,
+            step,
+            after_oom=min(self._oom_limit(), step),
+            computing=frozenset(key for key, at in self._computed_at.items() if now - at <= step.seconds),
+            transfers=now - self._transferred_at <= step.seconds,
+        )
         # A rank that waits for a peer shares that peer's deadline.
         deciding = [rank for rank in live if not rank.call or rank.phase]
-        if any(_is_stuck_in_an_oom(rank) for rank in live):
+        if any(is_stuck_in_an_oom(rank) for rank in live):
             deciding = [rank for rank in deciding if not rank.call or rank.phase_timeout]
-        limits = [self._limit(rank) for rank in deciding] or [self._limit_when_all_wait(ranks, live)]
+        limits = patience.of_each(deciding, live) or [patience.when_all_wait(ranks, live)]
         if len({rank.task for rank in ranks}) < self._tasks:
-            limits.append(Limit(self._timeouts.startup, "startup_timeout"))
+            limits.append(Limit(timeouts.startup, "startup_timeout"))
         idle = max(limits)
         declared = deciding and all(rank.phase_timeout and rank.activity is not Activity.STOPPED for rank in deciding)
         return idle, idle if declared else max(idle, busy)
-
-    def _limit(self, rank: Heartbeat) -> Limit:
-        timeouts = self._timeouts
-        if rank.activity is Activity.STOPPED:
-            return self._step_limit()
-        if rank.phase_timeout:
-            return Limit(min(rank.phase_timeout, timeouts.longest_idle), f"the timeout of phase {rank.phase!r}")
-        in_step = rank.activity in IN_STEP and not rank.phase
-        if not rank.started:
-            usual = Limit(timeouts.startup, "startup_timeout")
-        elif in_step or (rank.beats_only and timeouts.step is not None and not rank.phase):
-            usual = self._step_limit()
-        else:
-            usual = Limit(timeouts.pause, "pause_timeout")
-        # A rank that went on to other work after an OOM has dealt with it, as far as its next pause is concerned.
-        in_a_later_phase = rank.phase and not _is_stuck_in_an_oom(rank)
-        carried_on = in_a_later_phase or rank.activity in (Activity.DATA, Activity.COMPILE, Activity.EXITING)
-        if (rank.oom_unanswered and not carried_on) or (rank.oom_fresh and in_step and rank.started):
-            return min(usual, self._oom_limit())
-        return usual
-
-    def _limit_when_all_wait(self, ranks: Sequence[Heartbeat], live: Sequence[Heartbeat]) -> Limit:
-        started = all(rank.started for rank in live)
-        usual = self._step_limit() if started else Limit(self._timeouts.startup, "startup_timeout")
-        fresh = any(rank.oom_unanswered or (rank.oom_fresh and started) for rank in ranks)
-        return min(usual, self._oom_limit()) if fresh or (extra_ooms(ranks) and disagree(ranks)) else usual
 
     def _step_limit(self) -> Limit:
         learned = max(LEAST_STEP_SECONDS, STEP_FACTOR * self.longest_step)
@@ -182,13 +156,12 @@ class Deadlines:
         )
 
     def _oom_limit(self) -> Limit:
-        learned = Limit(max(LEAST_AFTER_OOM_SECONDS, AFTER_OOM_FACTOR * self.longest_step), "the limit after an OOM")
-        return min(learned, self._step_limit())
+        return Limit(max(LEAST_AFTER_OOM_SECONDS, AFTER_OOM_FACTOR * self.longest_step), "the limit after an OOM")
 
 
-def _is_stuck_in_an_oom(rank: Heartbeat) -> bool:
-    """Whether it is still in the handler of an OOM, and has taken no batch and begun no forward pass since."""
-    return rank.oom_unanswered and bool(rank.handling) and rank.handling == rank.oom and not rank.call
+def _is_unseen(live: Sequence[Heartbeat]) -> bool:
+    """Whether the probe can't see some rank, and no peer is seen to wait."""
+    return any(rank.activity is Activity.UNSEEN for rank in live) and not any(rank.call for rank in live)
 
 
 def _advanced(before: Heartbeat, after: Heartbeat) -> bool:

@@ -6,10 +6,14 @@ import itertools
 import signal
 from collections.abc import Iterable, Sequence
 
-from clusterrun.probe.activity import BUFFER_SYNC, DEVICE_SYNC, GRADIENT_SYNC, Activity
+from clusterrun.probe.activity import ASYNC_WAIT, BUFFER_SYNC, DEVICE_SYNC, GRADIENT_SYNC, Activity
+from clusterrun.probe.measurements import Unfinished
 from clusterrun.records.heartbeat import Heartbeat
+from clusterrun.rules import collectives
 
-_PARTS_OF_A_STEP = (GRADIENT_SYNC, BUFFER_SYNC, DEVICE_SYNC)
+_NAMELESS = (DEVICE_SYNC, ASYNC_WAIT)  # these say nothing about the collective behind them
+_PARTS_OF_A_STEP = (GRADIENT_SYNC, BUFFER_SYNC, *_NAMELESS)
+_BETWEEN_TWO_RANKS = ("send", "recv", "send_object_list", "recv_object_list", "batch_isend_irecv")
 _STEPS_TO_WIND_DOWN = 10
 _PLACES = {
     Activity.FORWARD: "in a forward pass",
@@ -44,24 +48,26 @@ def quit_on_sigterm(rank: Heartbeat) -> bool:
 def mark_device_waits(ranks: Sequence[Heartbeat]) -> None:
     """Mark the ranks that wait for their peers without being in a collective's call.
 
-    Under NCCL a rank blocks wherever it next needs the GPU's results, so its stack doesn't show what it waits for. A
-    frozen rank is taken to wait if it has begun a collective that a peer has not, or if its GPU spins and no peer is
-    further on.
+    Under NCCL a rank blocks wherever it next needs the GPU's results, so its stack doesn't show what it waits for. The
+    flight recorder tells whether a frozen rank has an unfinished collective. Without one, the rank is taken to wait if
+    it has begun a collective that a peer has not, or if its GPU spins and no peer is further on.
     """
     ranks = [rank for rank in ranks if not has_left(rank)]  # whose counts are no longer kept up
-    frozen = [rank for rank in ranks if rank.frozen_on_cuda and not rank.call]
+    frozen = [rank for rank in ranks if rank.frozen_on_cuda and not rank.call and rank.unfinished != Unfinished.NONE]
     if frozen and len(ranks) > 1:
-        fewest = min(rank.collectives for rank in ranks)
-        most = max(rank.collectives for rank in ranks)
+        ahead = {rank.key for rank in collectives.ahead(ranks)}
+        lagging = {rank.key for rank in collectives.lagging(ranks)}
         for rank in frozen:
-            if rank.collectives > fewest or (rank.gpu_spins and rank.collectives == most):
+            is_held_up = rank.gpu_spins or rank.unfinished == Unfinished.SOME
+            if rank.key in ahead or (is_held_up and rank.key not in lagging):
                 rank.call = DEVICE_SYNC
 
 
 def extra_ooms(ranks: Sequence[Heartbeat]) -> list[Heartbeat]:
     """Ranks that caught more OOMs than their peers. If one skipped a batch then, it has been a step short since."""
     fewest = min((rank.ooms for rank in ranks), default=0)
-    return [rank for rank in ranks if rank.ooms > fewest]
+    # One that a rank caught in an earlier validation cost it no step.
+    return [rank for rank in ranks if rank.ooms > fewest and (rank.oom_fresh or not rank.oom_outside_training)]
 
 
 def disagree(ranks: Sequence[Heartbeat]) -> bool:
@@ -69,13 +75,18 @@ def disagree(ranks: Sequence[Heartbeat]) -> bool:
     waiting = [rank for rank in ranks if not has_left(rank)]
     if len(waiting) < len(ranks):
         return bool(waiting)
+    if collectives.wait_in_a_circle(waiting) or any(each.is_a_clash for each in collectives.failed_meetings(waiting)):
+        return True
+    # With several groups, different calls may be in different groups. A send and a receive belong together.
+    if collectives.groups_in_use(waiting) > 1 or any(rank.call in _BETWEEN_TWO_RANKS for rank in waiting):
+        return False
     explicit = [rank for rank in waiting if rank.call not in _PARTS_OF_A_STEP]
     if len({rank.call for rank in explicit}) > 1:
         return len({rank.collectives for rank in explicit}) == 1
     stepping = [rank for rank in waiting if rank.call in _PARTS_OF_A_STEP]
     if not explicit or not stepping:
         return False
-    if all(rank.call == DEVICE_SYNC for rank in stepping):  # which says nothing about the collective behind it
+    if all(rank.call in _NAMELESS for rank in stepping):
         return len({rank.backwards_begun for rank in waiting}) > 1
     # A rank that is ahead has merely finished a collective that the network keeps from the others.
     return min(rank.collectives for rank in explicit) <= max(rank.collectives for rank in stepping)
@@ -84,19 +95,12 @@ def disagree(ranks: Sequence[Heartbeat]) -> bool:
 def out_of_line(ranks: Sequence[Heartbeat]) -> list[Heartbeat]:
     """Of ranks that disagree, those that stopped stepping first."""
     left = [rank for rank in ranks if has_left(rank)]
-    if 0 < len(left) < len(ranks):
-        return left
-    return behind(ranks) or _some(ranks, [rank for rank in ranks if rank.call and rank.call not in _PARTS_OF_A_STEP])
+    return left if 0 < len(left) < len(ranks) else behind(ranks)
 
 
 def behind(ranks: Sequence[Heartbeat]) -> list[Heartbeat]:
     fewest = min((rank.backwards_begun for rank in ranks), default=0)
     return _some(ranks, [rank for rank in ranks if rank.backwards_begun == fewest])
-
-
-def fewest_collectives(ranks: Sequence[Heartbeat]) -> list[Heartbeat]:
-    fewest = min((rank.collectives for rank in ranks), default=0)
-    return _some(ranks, [rank for rank in ranks if rank.collectives == fewest])
 
 
 def _some(ranks: Sequence[Heartbeat], chosen: list[Heartbeat]) -> list[Heartbeat]:

@@ -1,19 +1,21 @@
 """What to do about a diagnosis.
 
-`decide` takes the remedy that the table of causes gives, holds it against the job's bounds and the attempts before,
-and chooses how the next attempt gets its nodes. The supervisor journals the decision, and then carries it out.
+`decide` takes the remedy that the table of causes gives, holds it against the job's bounds and against the attempts
+before (`hindsight.py`), and chooses how the next attempt gets its nodes. The supervisor journals the decision, and then
+carries it out.
 """
 
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
-from clusterrun.records.attempt import Attempt, Diagnosis, Outcome
+from clusterrun.records.attempt import Attempt, Diagnosis, Outcome, Stage
 from clusterrun.records.batch import Batch
 from clusterrun.records.causes import Cause, Remedy
 from clusterrun.records.decisions import Decision, ExcludeNodes, Restart, Retry, Route, Shrink, Stop
-from clusterrun.records.observations import ShrinkEffect
+from clusterrun.records.observations import ShrinkEffect, Start
+from clusterrun.rules import hindsight
 from clusterrun.rules.cutting import can_cut, cut
 
 _MOST_FALLBACKS = 2
@@ -53,13 +55,21 @@ class Situation:
     checkpoint: str = ""  # the one that the attempt was told to resume from
     has_older_checkpoint: bool = False
     shrink_effect: ShrinkEffect | None = None  # what this attempt showed of the shrink before it
+    start: Start = field(default_factory=Start)
+    checkpoint_path: str = ""
+
+    @property
+    def attempt(self) -> Attempt:
+        """In the form that the earlier ones have."""
+        attempt = Attempt(len(self.earlier) + 1, None, self.batch, (), 0.0, self.checkpoint_path)
+        return replace(attempt, diagnosis=self.diagnosis, outcome=self.outcome, start=self.start)
 
 
 def decide(situation: Situation, policy: Policy) -> Retry | Stop:
     traits = situation.diagnosis.cause.traits
     if situation.diagnosis.stop_reason:
         return Stop(situation.diagnosis.stop_reason)
-    if traits.remedy is Remedy.STOP:
+    if traits.remedy is Remedy.STOP and not situation.diagnosis.may_pass:
         return Stop(traits.why_stop)
     if policy.via == "none":
         return Stop("recovery.via is none")
@@ -125,16 +135,44 @@ def _apply_remedy(situation: Situation, policy: Policy) -> Retry | Stop:
     nodes = situation.diagnosis.culprit_nodes
     match situation.diagnosis.cause.traits.remedy:
         case Remedy.SHRINK:
-            return _shrink_for(situation, policy)
-        case Remedy.SHRINK_ON_SUSPICION if _hang_may_be_memory(situation, policy):
-            decision = _shrink_for(situation, policy)
-            if isinstance(decision, Stop):
-                return Stop(f"{decision.reason}; recovery.on_hang=restart would retry instead")
-            return decision
+            return _for_memory(situation, policy)
+        case Remedy.SHRINK_ON_SUSPICION:
+            return _for_a_hang(situation, policy)
         case Remedy.OLDER_CHECKPOINT:
             return _fall_back(situation)
         case Remedy.EXCLUDE_NODE if nodes:
-            return ExcludeNodes(f"restarting without {', '.join(nodes)}", nodes)
+            in_vain = hindsight.fault_follows_the_job(situation.attempt, situation.earlier)
+            return in_vain or ExcludeNodes(f"restarting without {', '.join(nodes)}", nodes)
+    return _UNCHANGED
+
+
+def _for_memory(situation: Situation, policy: Policy) -> Retry | Stop:
+    if lesson := hindsight.about_memory(situation.attempt, situation.earlier, policy.least_size):
+        return lesson
+    return replace(
+        _shrink_for(situation, policy), advice=hindsight.same_step_again(situation.attempt, situation.earlier)
+    )
+
+
+def _for_a_hang(situation: Situation, policy: Policy) -> Retry | Stop:
+    """A hang with no evidence may be an OOM that nobody saw. A shrink is tried on that guess, and tested."""
+    outcome = situation.outcome
+    # A guess that never reached the program has been taken back already.
+    standing = [each for each in hindsight.guesses(situation.earlier) if each.batch != situation.batch]
+    # In a program without torch's calls no OOM would have shown, so there the batch may just need to be smaller still.
+    may_guess_again = not outcome.observed.ranks and not outcome.further
+    has_guessed = any(each.cause is Cause.HANG and isinstance(each.decision, Shrink) for each in situation.earlier)
+    if _hang_may_be_memory(situation, policy) and (may_guess_again or not has_guessed):
+        decision = _shrink_for(situation, policy)
+        if isinstance(decision, Shrink):
+            return decision
+        if standing:
+            back = standing[0].batch
+            reason = f"it hangs at every size, and {decision.reason}; {hindsight.back_to(back)}"
+            return Stop(f"{reason}, and recovery.on_hang=restart would retry instead", batch=back)
+    if standing:
+        back = standing[0].batch
+        return Restart(f"the shrink did not prevent a hang, so {hindsight.back_to(back)}", batch=back)
     return _UNCHANGED
 
 
@@ -178,16 +216,11 @@ def _fall_back(situation: Situation) -> Restart | Stop:
 
 
 def _hang_may_be_memory(situation: Situation, policy: Policy) -> bool:
-    if policy.on_hang != "shrink" or not situation.outcome.steps:
+    outcome = situation.outcome
+    if policy.on_hang != "shrink" or not outcome.steps or situation.diagnosis.stage is Stage.AFTER_TRAINING:
         return False
     size_has_effect = situation.batch.size and all(effect.size_took for effect in _shrink_effects(situation))
-    # A job that names no size has asked for no shrink, so a guess that can't be made is no reason to stop it.
-    may_cut = can_cut(situation.outcome.observed) and isinstance(_shrink_for(situation, policy), Shrink)
-    if not (size_has_effect or may_cut):
-        return False
-    # One guess is allowed. After it, only a hang that comes back before the run has got further shrinks again.
-    guessed_before = any(each.cause is Cause.HANG and isinstance(each.decision, Shrink) for each in situation.earlier)
-    return not guessed_before or not situation.outcome.further
+    return bool(size_has_effect or can_cut(outcome.observed))
 
 
 def _hung_again(situation: Situation) -> bool:

@@ -39,7 +39,7 @@ class AllocationWatch:
         self._job = job
         self.signalled = False
         # A requeued job appends to its old log. A restarted supervisor takes this from the journal instead.
-        self.log_offset = allocation.log.stat().st_size if allocation.log.exists() else 0
+        self.log_offset = self.log_size()
         self._limit_seconds = math.inf
         self._ends_at = math.inf
         self._ask_for_limit_at = 0.0  # never again, once there has been an answer
@@ -98,6 +98,10 @@ class AllocationWatch:
 
     def logged_ending(self) -> Diagnosis | None:
         return self.allocation.why_ended(self.log_offset)
+
+    def log_size(self) -> int:
+        log = self.allocation.log
+        return log.stat().st_size if log.exists() else 0
 
     def schedulers_word(self, state: AllocationState | None) -> Diagnosis | None:
         """Why the job is ending, if it is. The log tells more than the state, but a cut-off node logs nothing."""

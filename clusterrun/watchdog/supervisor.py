@@ -221,6 +221,8 @@ class Supervisor:
                     checkpoint=checkpoint.identity if checkpoint else "",
                     has_older_checkpoint=bool(others),
                     shrink_effect=status.attempts[-1].shrink_effect,
+                    start=status.attempts[-1].start,
+                    checkpoint_path=status.attempts[-1].checkpoint,
                 )
                 decision = decide(situation, self._policy)
             self._journal.record(lifecycle.end_attempt(status.life, diagnosis, outcome, decision))

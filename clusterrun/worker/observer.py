@@ -2,15 +2,16 @@
 
 Every process of the program that imports torch or clusterrun has a slot: ranks, but also launchers and helpers. The
 observer sorts them by rank, and combines each rank's as `probe/measurements.py` says. For a rank that lives, it adds
-what psutil and NVML report. In the other direction, it writes the supervisor's requests into the slots.
+what psutil and the GPU's driver report. In the other direction, it writes the supervisor's requests into the slots.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,12 +20,17 @@ import psutil
 
 from clusterrun.probe import slot as slots
 from clusterrun.probe.activity import Activity
-from clusterrun.probe.measurements import REPORTED, Combine, Measurement, When
+from clusterrun.probe.frames import format_stack
+from clusterrun.probe.measurements import REPORTED, Combine, Measurement, Unfinished, When
 from clusterrun.records.heartbeat import Heartbeat
 from clusterrun.runs.live.orders import Orders
-from clusterrun.worker import gpus, tree
-from clusterrun.worker.cpu_io import EffortMeter
+from clusterrun.worker import gpus, stacks, tree
+from clusterrun.worker.cpu_io import EffortMeter, Spinner
+from clusterrun.worker.gpu_reader import GpuReader
+from clusterrun.worker.memory import MemoryMeter
 from clusterrun.worker.probed import Probed
+
+_MOST_UNSEEN_INSPECTED = 4
 
 
 class _Rank:
@@ -32,6 +38,9 @@ class _Rank:
 
     def __init__(self) -> None:
         self.effort = EffortMeter()
+        self.host_memory = MemoryMeter()
+        self.inspection = 0
+        self.inspected_stack = ""  # of a loader worker, or of a program without the probe
         self.progress = 0
         self.log_mark = 0
         self.log_size = 0
@@ -43,14 +52,15 @@ class Observer:
         self._channel = channel
         self._probed: dict[str, Probed] = {}
         self._ranks: dict[int, _Rank] = {}
-        self._nvml = gpus.Nvml()
-        self._assigned_gpus = gpus.assigned(program_env, self._nvml.at_start)
+        self._inspection = 0  # the last that was ordered
+        self._gpus = GpuReader()
+        self._assigned_gpus = gpus.assigned(program_env, self._gpus.at_start)
 
     def observe(self, task: Heartbeat, log_size: int) -> list[Heartbeat]:
         """One heartbeat for each rank of the task, each a copy of `task` with that rank's part filled in."""
         self._find_slots()
         groups = self._by_rank(task.task)
-        devices = self._nvml.read()
+        devices = self._gpus.read()
         running = task.exit_code is None
         anyone_seen = any(p.alive for p in self._probed.values())
         heartbeats = []
@@ -58,13 +68,14 @@ class Observer:
             heartbeat = replace(task, rank=rank, activity=Activity.EXITED)
             memory = self._ranks.setdefault(rank, _Rank())
             if members:
+                _copy_the_end(heartbeat, members[0])
                 _copy_measurements(heartbeat, members, When.ALWAYS)
                 with contextlib.suppress(ValueError):  # there are none, or they are being written
                     heartbeat.metrics = json.loads(members[0].slot.read("metrics"))
             if running and members and members[0].alive:
                 self._look_at_process(heartbeat, members, memory, devices, alone=len(groups) == 1)
             elif running and not anyone_seen:
-                heartbeat.activity = Activity.UNSEEN
+                self._look_at_unseen_program(heartbeat, memory)
             if heartbeat.progress != memory.progress:
                 memory.progress = heartbeat.progress
                 memory.log_mark = memory.log_size
@@ -72,12 +83,15 @@ class Observer:
             memory.log_size = log_size
             own_gpus = memory.gpus or self._assigned_gpus
             heartbeat.gpu_fault = gpus.faults(own_gpus, devices)
-            heartbeat.gpu_squatters = gpus.squatters(own_gpus, self._nvml.at_start)
+            heartbeat.gpu_squatters = gpus.squatters(own_gpus, self._gpus.at_start)
             heartbeats.append(heartbeat)
         return heartbeats
 
     def relay(self, orders: Orders, task: int, *, stop: bool) -> None:
+        self._inspection = orders.inspection
         for rank, members in self._by_rank(task).items():
+            if members:
+                members[0].slot.inspections_requested = orders.inspection
             for member in members:
                 member.slot.stop_requested = stop
                 member.slot.saves_allowed = orders.saves_allowed
@@ -135,29 +149,94 @@ class Observer:
         if stalled:
             _copy_measurements(heartbeat, members, When.STALLED)
             heartbeat.frozen_on_cuda = bool(slot.frozen_on_cuda) and not probed.sampler_silent
-            heartbeat.gpu_spins = heartbeat.frozen_on_cuda and gpus.spins(slot.pid, devices, self._nvml.at_start)
-        if stalled and not heartbeat.gpu_spins:  # a thread that waits for its GPU burns processor time
-            memory.effort.measure(_tree(probed, alone=alone))
+            heartbeat.gpu_spins = heartbeat.frozen_on_cuda and self._spins(probed, devices)
+            self._measure_effort(memory.effort, probed, devices, spins=heartbeat.gpu_spins, alone=alone)
         else:
             memory.effort.rest()
-        heartbeat.busy_ticks = memory.effort.busy_ticks
-        heartbeat.compiler_ticks = memory.effort.compiler_ticks
+        _copy_effort(heartbeat, memory.effort)
+        self._inspect(heartbeat, memory, probed)
 
         call = slot.read("call")
         if not stopped and not heartbeat.holds_gil and (slot.world_size > 1 or call == "init_process_group"):
             heartbeat.call = call
         memory.gpus |= {gpu.index for gpu in devices if slot.pid in dict(gpu.bytes_by_pid)}
         heartbeat.gpu_memory_bytes = gpus.memory_of(slot.pid, devices)
-        with contextlib.suppress(psutil.Error):
-            heartbeat.memory_bytes = probed.process.memory_info().rss if probed.process else 0
+        if probed.process:
+            with contextlib.suppress(psutil.Error):
+                heartbeat.memory_bytes = probed.process.memory_info().rss
+            host = memory.host_memory
+            host.measure(probed.process, heartbeat.steps)
+            heartbeat.own_bytes = host.own_bytes
+            heartbeat.children_bytes = host.children_bytes
+            heartbeat.measured_at_step = host.steps
+
+    def _spins(self, probed: Probed, devices: list[gpus.Gpu]) -> bool:
+        """Whether a rank that is frozen in one call waits for its GPU, rather than computes on the host.
+
+        One that sleeps does neither. If its GPU is busy, that is for a child or another thread.
+        """
+        slot = probed.slot
+        if not probed.training_thread_runs():
+            return False
+        spins = gpus.spins(slot.pid, devices, self._gpus.at_start)
+        if spins is None:  # as on a MIG instance: then it is taken to, if there may be a collective to wait for
+            return bool(slot.world_size > 1 and slot.unfinished != Unfinished.NONE)
+        return spins
+
+    def _measure_effort(
+        self, effort: EffortMeter, probed: Probed, devices: list[gpus.Gpu], *, spins: bool, alone: bool
+    ) -> None:
+        slot = probed.slot
+        if alone or not probed.process:
+            processes = tree.descendants(os.getpid())
+        else:
+            processes = [probed.process, *tree.descendants(probed.process.pid)]
+        if spins:
+            effort.measure(processes, Spinner(slot.pid, frozenset(map(int, slot.read("other_threads").split()))))
+        else:
+            children = {process.pid for process in processes} - {slot.pid}
+            effort.measure(processes, gpu_works=gpus.work_for(children, devices, self._gpus.at_start))
+
+    def _inspect(self, heartbeat: Heartbeat, memory: _Rank, probed: Probed) -> None:
+        if memory.inspection != self._inspection and heartbeat.activity is Activity.DATA:
+            memory.inspected_stack = format_stack(probed.stuck_loader_worker())
+        memory.inspection = self._inspection
+        heartbeat.loader_stack = memory.inspected_stack
+        can_answer = not (heartbeat.holds_gil or heartbeat.activity in (Activity.STOPPED, Activity.UNSEEN))
+        heartbeat.inspection = probed.slot.inspections_answered if can_answer else self._inspection
+        heartbeat.latest_collectives = probed.slot.read("latest_collectives")  # only now is it sure to be that answer's
+
+    def _look_at_unseen_program(self, heartbeat: Heartbeat, memory: _Rank) -> None:
+        """Its peers may wait for it, as when it is stuck in `import torch`. Then it matters whether it works."""
+        heartbeat.activity = Activity.UNSEEN
+        processes = tree.descendants(os.getpid())
+        memory.effort.measure(processes)
+        _copy_effort(heartbeat, memory.effort)
+        if memory.inspection != self._inspection:
+            found = (stacks.from_py_spy(process.pid) for process in processes[:_MOST_UNSEEN_INSPECTED])
+            memory.inspected_stack = format_stack(next(filter(None, found), []))
+        heartbeat.inspection = memory.inspection = self._inspection
+        heartbeat.stack = memory.inspected_stack
 
 
-def _tree(probed: Probed, *, alone: bool) -> Iterator[psutil.Process]:
-    if alone or not probed.process:
-        yield from tree.descendants(os.getpid())
-    else:
-        yield probed.process
-        yield from tree.descendants(probed.process.pid)
+def _copy_effort(heartbeat: Heartbeat, effort: EffortMeter) -> None:
+    heartbeat.busy_ticks = effort.busy_ticks
+    heartbeat.compiler_ticks = effort.compiler_ticks
+    heartbeat.computing_ticks = effort.computing_ticks
+    heartbeat.transfer_ticks = effort.transfer_ticks
+
+
+def _copy_the_end(heartbeat: Heartbeat, main: Probed) -> None:
+    if main.slot.exited_in_this_step:  # else the program caught its own exit, and went on
+        heartbeat.exit_stack = main.slot.read("exit_stack")
+        heartbeat.exit_message = main.slot.read("exit_message")
+    if main.slot.ooms:
+        heartbeat.host_bytes = _host_bytes()
+
+
+@functools.cache
+def _host_bytes() -> int:
+    return psutil.virtual_memory().total
 
 
 def _activity(slot: slots.Slot) -> Activity:

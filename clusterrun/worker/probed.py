@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
-import signal
 import time
 from pathlib import Path
 
 import psutil
 
 from clusterrun.probe import slot as slots
-from clusterrun.probe.activity import Activity, classify, format_stack
-from clusterrun.worker import stacks
+from clusterrun.probe.activity import Activity, classify
+from clusterrun.probe.frames import Frame, format_stack
+from clusterrun.worker import stacks, tree
 
 _SAMPLER_SILENT_SECONDS = 0.5
+_MOST_LOADER_WORKERS = 16
+_FETCH_FILE = "torch/utils/data/_utils/fetch.py"
 _SIGNAL_AFTER_SECONDS = 2  # a signal can cut a system call short, so it is the last resort
 _OUTSIDE_STACK_SECONDS = 10
 
@@ -25,11 +28,8 @@ class Probed:
         self._descriptor = os.open(path, os.O_RDWR)
         self.slot = slots.mapped(self._descriptor)
         self.alive = True
-        self.process: psutil.Process | None = None
         # In a container with its own process ids, the slot's id means nothing here.
-        with contextlib.suppress(psutil.Error):
-            process = psutil.Process(self.slot.pid)
-            self.process = process if os.getpid() in (parent.pid for parent in process.parents()) else None
+        self.process = next((each for each in tree.descendants(os.getpid()) if each.pid == self.slot.pid), None)
         self._sampled = -1, 0.0
         self._outside_stack_at = 0.0
 
@@ -38,6 +38,9 @@ class Probed:
         if self.alive and not slots.owner_lives(self._descriptor):
             self.alive = False
             self.slot = slots.Slot.from_buffer_copy(self.slot)
+            if crash := stacks.at_crash(self.dump):
+                self.slot.write("exit_stack", format_stack(crash))
+                self.slot.exit_progress_plus_one = self.slot.progress + 1
             os.close(self._descriptor)
             for path in (self.path, self.dump):
                 path.unlink(missing_ok=True)
@@ -62,30 +65,39 @@ class Probed:
             return bool(self.process and self.process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP))
         return False
 
+    def training_thread_runs(self) -> bool:
+        """Whether it is on a processor or wants one. True where that can't be seen, as in a container."""
+        with contextlib.suppress(psutil.Error):
+            if self.process:
+                return psutil.Process(self.slot.training_thread or self.process.pid).status() == psutil.STATUS_RUNNING
+        return True
+
     def sample_from_outside(self, *, stopped: bool) -> None:
         """Write the activity and the stack in place of a sampler that can't run. Its next sample overwrites them."""
         if not self.process or time.monotonic() < self._outside_stack_at:
             return
         stack = stacks.from_py_spy(self.process.pid)
         # Only while the probe's handler is still there: an interpreter that is shutting down has removed it.
-        if not stack and not stopped and _catches(self.process.pid, self.slot.dump_signal):
+        if not stack and not stopped and stacks.catches(self.process.pid, self.slot.dump_signal):
             if time.monotonic() - self._sampled[1] < _SIGNAL_AFTER_SECONDS:
                 return
             stack = stacks.from_faulthandler(self.process.pid, self.slot.dump_signal, self.dump)
         self._outside_stack_at = time.monotonic() + _OUTSIDE_STACK_SECONDS
         if stack and self.slot.samples == self._sampled[0]:
             activity, call = classify(stack)
-            if activity is Activity.OTHER and self.slot.inside_step:
+            if activity is Activity.OTHER and self.slot.in_step:
                 activity = Activity.STEP
             self.slot.write("activity", activity.value)
             self.slot.write("call", call)
             self.slot.write("stack", format_stack(stack))
 
-
-def _catches(pid: int, number: int) -> bool:
-    """Whether the process has a handler for the signal, so that sending it does no harm."""
-    with contextlib.suppress(OSError):
-        for line in Path(f"/proc/{pid}/status").read_text().splitlines():
-            if line.startswith("SigCgt:"):
-                return number > 0 and bool(int(line.split()[1], 16) >> (number - 1) & 1)
-    return number == signal.SIGURG  # which is ignored by default
+    def stuck_loader_worker(self) -> list[Frame]:
+        """The stack of a loader worker that is in the middle of a batch. A forked one has the probe's handler too."""
+        number = self.slot.dump_signal
+        for child in tree.children(self.process.pid)[:_MOST_LOADER_WORKERS] if self.process else []:
+            if stacks.catches(child.pid, number):
+                stack = stacks.from_faulthandler(child.pid, number, self.dump) or stacks.from_py_spy(child.pid)
+                if any(file.endswith(_FETCH_FILE) for file, _, _ in stack):
+                    # Below its loop, a forked worker still has the frames of its parent.
+                    return list(itertools.takewhile(lambda frame: frame[2] != "_worker_loop", stack))
+        return []

@@ -1,17 +1,19 @@
-"""The stack of a process whose own sampler can't run: it holds the GIL, or is stopped."""
+"""The stack of a process that no sampler can tell: it holds the GIL, is stopped, has crashed, or has no probe."""
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import time
 from pathlib import Path
 
-from clusterrun.probe.activity import Frame
+from clusterrun.probe.frames import Frame
 
 _PATIENCE_SECONDS = 3
 
@@ -47,6 +49,28 @@ def from_faulthandler(pid: int, signal_number: int, dump: Path) -> list[Frame]:
                 break
     except OSError:
         return []
+    return _parse_dump(text)
+
+
+def at_crash(dump: Path) -> list[Frame]:
+    """The main thread's stack, which the process has written to `dump` if a fatal signal ended it."""
+    try:
+        _, crashed, text = dump.read_text(errors="replace").partition("Fatal Python error")
+    except OSError:
+        return []
+    return _parse_dump(text) if crashed else []
+
+
+def catches(pid: int, number: int) -> bool:
+    """Whether the process has a handler for the signal, so that sending it does no harm."""
+    with contextlib.suppress(OSError):
+        for line in Path(f"/proc/{pid}/status").read_text().splitlines():
+            if line.startswith("SigCgt:"):
+                return number > 0 and bool(int(line.split()[1], 16) >> (number - 1) & 1)
+    return number == signal.SIGURG  # which is ignored by default
+
+
+def _parse_dump(text: str) -> list[Frame]:
     frame = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
     return _main_thread([[(f, int(n), name) for f, n, name in frame.findall(thread)] for thread in text.split("\n\n")])
 

@@ -103,7 +103,7 @@ class _Task:
                 continue
             news = (self.program.exit_code, self.state.terminated, self.orders)
             if news != told or time.monotonic() >= report_at:
-                if self.orders.roll_call != self.state.roll_call:
+                if self.orders.roll_call != self.state.roll_call:  # an inspection comes with one
                     called_until = time.monotonic() + _HURRIED_AFTER_ROLL_CALL_SECONDS
                 # While an order is being carried out, the supervisor is waiting to hear of it.
                 hurried = bool(self.orders.rescue or self.orders.checkpoint or time.monotonic() < called_until)

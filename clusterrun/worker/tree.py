@@ -28,11 +28,33 @@ def die_with_parent() -> None:
         _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
 
 
+def children(pid: int) -> list[psutil.Process]:
+    return _processes(_children_by_parent().get(pid, []))
+
+
 def descendants(pid: int) -> list[psutil.Process]:
-    try:
-        return [child for child in psutil.Process(pid).children(recursive=True) if is_alive(child)]
-    except psutil.Error:
-        return []
+    """Parents come before their children."""
+    children_by_parent = _children_by_parent()
+    found = children_by_parent.pop(pid, [])
+    for child in found:  # runs on as `found` grows
+        found += children_by_parent.pop(child, [])
+    return _processes(found)
+
+
+def _children_by_parent() -> dict[int, list[int]]:
+    """psutil's own `children` and `parents` give up at a process that we may not read, as under `hidepid=1`."""
+    found: dict[int, list[int]] = {}
+    for process in psutil.process_iter(["ppid"]):
+        found.setdefault(process.info["ppid"], []).append(process.pid)
+    return found
+
+
+def _processes(pids: Iterable[int]) -> list[psutil.Process]:
+    found = []
+    for pid in pids:
+        with contextlib.suppress(psutil.Error):
+            found.append(psutil.Process(pid))
+    return [process for process in found if is_alive(process)]
 
 
 def is_alive(process: psutil.Process) -> bool:

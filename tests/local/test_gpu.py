@@ -20,6 +20,9 @@ FAULTS = {
     "oom_swallowed": [("out_of_memory", [1], "shrink"), DONE],
     "oom_skips_batch": [("out_of_memory", [1], "shrink"), DONE],
     "endless_kernel": [("hang", [1], "shrink"), DONE],
+    "misses_a_collective": [("hang", [1], "shrink"), DONE],
+    "child_evaluates": [DONE],
+    "graphs": [DONE],
     "healthy": [DONE],  # a kernel that outlasts step_timeout between steps, and a recompile
 }
 
@@ -30,6 +33,8 @@ def test_an_unmodified_program(user, fault):
     status = run.finish("completed")
     print(run.explain())
     assert story(status) == FAULTS[fault]
+    assert fault != "graphs" or status["attempts"][0]["steps"] == 110
+    assert fault != "misses_a_collective" or run.shows("rank 1: never entered collective", "explain")
     assert any(point.gpu_memory_bytes for point in run.history())
 
 

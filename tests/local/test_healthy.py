@@ -8,6 +8,7 @@ import time
 import psutil
 import pytest
 
+from clusterrun.rules.deadlines import LEAST_STEP_SECONDS
 from tests.support.user import DONE, program, story
 from tests.support.waiting import until
 
@@ -108,3 +109,35 @@ def test_heartbeats_that_cannot_be_written_mean_unknown(user):
     shutil.move(folder.with_name("away"), folder)
     (user.folder / "finish").touch()
     assert story(run.finish("completed")) == [DONE]
+
+
+LOOKALIKES = {  # and their steps
+    "searches_for_the_batch_size": 4,
+    "skips_a_long_utterance_in_validation": 6,
+    "falls_back_from_huge_pages": 6,
+    "samples_from_the_model_with_gradients_on": 6,
+    "pauses_between_micro_batches": 6,
+    "pauses_after_a_step_that_overflowed": 6,
+}
+
+
+@pytest.mark.parametrize("what", LOOKALIKES)
+def test_a_pause_that_looks_like_a_stuck_step_or_a_silent_oom(user, what):
+    """The limit after an OOM is never longer than the step's."""
+    watchdog = {"step_timeout": "2s"}
+    run = user.submit(local=True, command=program("lookalikes", what, LONG), watchdog=watchdog, **TWO_RANKS)
+    status = run.finish("completed")
+    assert story(status) == [DONE], run.explain()
+    assert status["attempts"][0]["steps"] == LOOKALIKES[what]
+
+
+def test_steps_whose_backward_pass_no_hook_sees(user):
+    command = program("lookalikes", "bypasses_the_backward_hook", LONG)
+    watchdog = {"step_timeout": "2s", "pause_timeout": "2s", "busy_timeout": "3s", "startup_timeout": "1m"}
+    status = user.submit(local=True, command=command, watchdog=watchdog, **TWO_RANKS).finish("completed")
+    assert story(status) == [DONE] and status["attempts"][0]["steps"] == 24
+
+
+def test_an_operation_that_outlasts_the_steps_timeout_on_the_defaults(user):
+    command = program("lookalikes", "refreshes_a_preconditioner", LEAST_STEP_SECONDS + 8)
+    assert story(user.submit(local=True, command=command, **TWO_RANKS).finish("completed")) == [DONE]

@@ -4,9 +4,9 @@ import bisect
 import itertools
 import math
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from clusterrun.probe.activity import GRADIENT_SYNC, Activity
+from clusterrun.probe.activity import DEVICE_SYNC, GRADIENT_SYNC, Activity
 from clusterrun.records.heartbeat import Heartbeat
 from clusterrun.rules.deadlines import Deadlines, Timeouts
 
@@ -24,9 +24,29 @@ class Stretch:
     activity: Activity
     works: bool = False
     oom: bool = False
+    leader: dict = field(default_factory=dict)  # more of its heartbeat, in which RISING stands for a counter
+    peers: dict = field(default_factory=dict)
 
 
-def healthy(rng, ranks, base_seconds):
+RISING = object()
+CAUGHT = {"ooms": 1, "oom_fresh": True, "oom_unanswered": True}
+COMPUTES = {"computing_ticks": RISING}
+SPINS = COMPUTES | {"activity": Activity.FORWARD, "call": DEVICE_SYNC, "gpu_spins": True}
+GATHERS = {"activity": Activity.COLLECTIVE, "call": "all_gather", "collectives_after_step": True}
+ODD_PAUSES = {  # the leader's activity, more of its heartbeat, and more of its peers'
+    "an OOM that validation has handled": (Activity.OTHER, CAUGHT | {"oom_outside_training": True}, {}),
+    "a search for the batch size": (Activity.OTHER, CAUGHT, CAUGHT | {"call": "barrier"}),
+    "a long operation": (Activity.OPTIMIZER, COMPUTES, {}),
+    "a slower way after an OOM": (Activity.FORWARD, COMPUTES | CAUGHT, {}),
+    "a long backward pass": (Activity.BACKWARD, COMPUTES | {"call": GRADIENT_SYNC}, {"collectives": 1}),
+    "a search for kernels": (Activity.FORWARD, SPINS, SPINS),
+    "a large collective": (Activity.COLLECTIVE, GATHERS, GATHERS),
+    "a large collective after a handled OOM": (Activity.COLLECTIVE, GATHERS | CAUGHT, GATHERS),
+    "a rank that the probe has lost": (Activity.UNSEEN, {}, {}),
+}
+
+
+def healthy(rng, ranks, base_seconds, odd_share=0.0):
     now = rng.uniform(1, 1500) * rng.choice([0.02, 1])
     stretches = [Stretch(now, 0, 0, Activity.OTHER)]
     growth = rng.uniform(1, 1.05)
@@ -40,6 +60,10 @@ def healthy(rng, ranks, base_seconds):
             now += rng.uniform(0, rng.choice([100, 14000 if works else 890]))
             activity = rng.choice([Activity.DATA, Activity.OTHER, Activity.COMPILE])
             stretches.append(Stretch(now, steps + 1, rng.randrange(ranks), activity, works))
+        elif steps and rng.random() < odd_share:
+            now += rng.uniform(0, 800)
+            activity, leader, peers = rng.choice(list(ODD_PAUSES.values()))
+            stretches.append(Stretch(now, steps + 1, rng.randrange(ranks), activity, leader=leader, peers=peers))
     return stretches
 
 
@@ -79,6 +103,8 @@ def watch(rng, stretches, ranks, *, lateness, until):
                     oom_fresh=leads and stretch.oom,
                     oom_unanswered=leads and stretch.oom,
                 )
+                for name, value in (stretch.leader if leads else stretch.peers).items():
+                    setattr(seen[rank], name, tick if value is RISING else value)
         verdict = deadlines.observe(now, list(seen.values()), readable=now >= outage_until)
         if verdict.hung:
             return now
@@ -91,7 +117,9 @@ def test_no_healthy_job_is_killed():
     for seed in range(2000):
         rng = random.Random(seed)
         ranks = rng.randint(1, 3)
-        stretches = healthy(rng, ranks, base_seconds=math.exp(rng.uniform(math.log(0.05), math.log(200))))
+        stretches = healthy(
+            rng, ranks, base_seconds=math.exp(rng.uniform(math.log(0.05), math.log(200))), odd_share=0.1
+        )
         lateness = rng.choice([0, 3, 60])
         assert watch(rng, stretches, ranks, lateness=lateness, until=stretches[-1].end) is None, f"seed {seed}"
 
@@ -102,7 +130,8 @@ def test_every_hung_job_gets_its_verdict_in_time():
         rng = random.Random(seed)
         ranks, lateness = rng.randint(1, 3), rng.choice([0, 0, 3])
         stretches = healthy(rng, ranks, base_seconds=rng.uniform(0.05, 1))
-        (activity, oom, floor, factor), began = rng.choices(hangs, [10, 10, 1])[0], stretches[-1].end
+        # Alone, a rank that idles after an OOM may be pausing.
+        (activity, oom, floor, factor), began = rng.choices(hangs, [10, 10 * (ranks > 1), 1])[0], stretches[-1].end
         longest = max(b.end - a.end for a, b in itertools.pairwise(stretches) if b.activity is Activity.FORWARD)
         stretches.append(Stretch(math.inf, stretches[-1].steps + 1, rng.randrange(ranks), activity, oom=oom))
         # Late or unreadable files can only make the rules more patient: by the time that they hid.

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from clusterrun.probe.activity import DEVICE_SYNC, GRADIENT_SYNC, Activity
+from clusterrun.probe.measurements import Unfinished
 from clusterrun.records.heartbeat import Heartbeat
 from clusterrun.rules.deadlines import Deadlines, Timeouts
 
@@ -43,15 +44,30 @@ def verdict_after(*states, timeouts=DEFAULTS, silent=(), step_seconds=0.5, until
 
 
 IN_THE_HANDLER = OOM | {"oom": "OutOfMemoryError", "handling": "OutOfMemoryError"}
+COMPUTING = {"rising": "computing_ticks"}
+SPINNING = COMPUTING | {"call": DEVICE_SYNC, "gpu_spins": True}
+GATHERING = {"activity": Activity.COLLECTIVE, "call": "all_gather", "collectives_after_step": True}
+UNSEEN = {"activity": Activity.UNSEEN, "started": False}
 RULES = {  # the ranks, and the deadline
     "an OOM swallowed in validation": ([BARRIER | {"phase": "saving"}, FORWARD | IN_THE_HANDLER | {"phase": "v"}], 10),
     "one that a validation has dealt with": ([BARRIER | {"phase": "v"}, IDLE | OOM | {"phase": "v"}], 900),
     "a peer that is at work meanwhile": ([IDLE | {"phase": "v"}, IDLE | IN_THE_HANDLER | {"phase": "v"}], 900),
     "all ranks wait": ([WAITING, WAITING], 60),
     "frozen in a forward pass": ([WAITING, FORWARD], 60),
-    "a polling loop inside a step is not work": ([WAITING, FORWARD | {"rising": "busy_ticks"}], 60),
-    "nor is spinning in a collective": ([BARRIER | {"rising": "busy_ticks"}] * 2, 60),
-    "nor spinning in a CUDA synchronisation": ([IDLE | {"call": DEVICE_SYNC, "rising": "busy_ticks"}] * 2, 60),
+    "a logger that wakes now and then is no work in a step": ([WAITING, FORWARD | {"rising": "busy_ticks"}], 60),
+    "a long operation, or a polling loop": ([WAITING, FORWARD | COMPUTING], 900),
+    "also one that follows an OOM": ([WAITING, FORWARD | COMPUTING | OOM], 900),
+    "a long backward pass on every rank": ([WAITING | COMPUTING] * 2, 900),
+    "but not on a rank that is ahead": ([WAITING | COMPUTING | {"collectives": 2}, WAITING | {"collectives": 1}], 60),
+    "a search for kernels on every GPU": ([FORWARD | SPINNING] * 2, 900),
+    "but not with a collective unfinished": ([FORWARD | SPINNING | {"unfinished": Unfinished.SOME}] * 2, 60),
+    "nor after an OOM": ([FORWARD | SPINNING, FORWARD | SPINNING | OOM], 10),
+    "spinning in a collective is no work": ([BARRIER | {"rising": "busy_ticks"}] * 2, 60),
+    "nor is spinning for the step's own gradients": ([IDLE | SPINNING] * 2, 60),
+    "a large collective between steps": ([GATHERING] * 2, 900),
+    "the same on GPUs": ([IDLE | SPINNING | {"collectives_after_step": True}] * 2, 900),
+    "even after an OOM": ([GATHERING, GATHERING | OOM], 900),
+    "but not for a rank that skipped a step": ([GATHERING | {"backwards_begun": 1}, GATHERING | OOM], 10),
     "new stacks inside a step are work": ([WAITING, FORWARD | {"rising": "new_stacks"}], 14400),
     "so is a busy compiler": ([WAITING, FORWARD | {"rising": "compiler_ticks"}], 14400),
     "a slow loader's peers share its deadline": ([WAITING, {"activity": Activity.DATA}], 900),
@@ -62,6 +78,10 @@ RULES = {  # the ranks, and the deadline
     "an OOM shortens the deadline": ([WAITING, IDLE | OOM], 10),
     "also where the rank went on to a barrier": ([WAITING, BARRIER | OOM], 10),
     "also before the first step": ([WAITING | {"started": False}, IDLE | OOM | {"started": False}], 10),
+    "and alone, in its handler": ([IDLE | IN_THE_HANDLER], 10),
+    "but not once a lone rank has left it": ([IDLE | OOM], 900),
+    "nor one that was caught in validation": ([WAITING, IDLE | OOM | {"oom_outside_training": True}], 900),
+    "nor one that every rank met": ([BARRIER | OOM, IDLE | OOM], 900),
     "but not a peer's pause": ([{"activity": Activity.DATA}, WAITING | OOM], 900),
     "nor a pause after other work": ([BARRIER, IDLE | OOM | {"oom_unanswered": False}], 900),
     "a rank that skipped a batch is never level again": ([WAITING, BARRIER | {"ooms": 1}], 10),
@@ -72,7 +92,10 @@ RULES = {  # the ranks, and the deadline
     "a phase may outlast busy_timeout": ([BARRIER, IDLE | {"phase": "p", "phase_timeout": 20000}], 20000),
     "work doesn't extend a phase": ([BARRIER, IDLE | {"phase": "p", "phase_timeout": 30, "rising": "passes"}], 30),
     "a phase covers its collectives": ([BARRIER | {"phase": "p", "phase_timeout": 2000}] * 2, 2000),
-    "an unseen program is never killed": ([WAITING, {"activity": Activity.UNSEEN}], math.inf),
+    "an unseen program is never killed": ([IDLE, UNSEEN], math.inf),
+    "unless its peers wait for it": ([WAITING, UNSEEN], 900),
+    "as at the start": ([BARRIER | {"call": "init_process_group", "started": False}, UNSEEN], 1800),
+    "and then its work counts": ([WAITING, UNSEEN | {"rising": "busy_ticks"}], 14400),
 }
 
 
@@ -80,6 +103,13 @@ RULES = {  # the ranks, and the deadline
 def test_deadline(rule):
     states, deadline = RULES[rule]
     assert deadline <= verdict_after(*states) <= deadline * 1.02 + 3
+
+
+def test_a_job_that_sets_its_step_timeout_is_held_to_it_unless_data_is_seen_to_move():
+    timeouts = replace(DEFAULTS, step=20)
+    assert verdict_after(WAITING, FORWARD | COMPUTING, timeouts=timeouts) <= 23
+    assert verdict_after(GATHERING, GATHERING, timeouts=timeouts) <= 23
+    assert verdict_after(GATHERING, GATHERING | {"rising": "transfer_ticks"}, timeouts=timeouts) >= 900
 
 
 def test_the_defaults_act_within_15_s_of_an_oom_and_75_s_of_an_unexplained_hang():

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from clusterrun.probe.activity import DEVICE_SYNC, GRADIENT_SYNC, Activity
+from clusterrun.probe.measurements import Unfinished
 from clusterrun.records.heartbeat import Heartbeat
 from clusterrun.rules.diagnosis.crashes import diagnose_crash, diagnose_victims
 from clusterrun.rules.diagnosis.evidence import Evidence
@@ -56,6 +57,27 @@ HANGS = {
         [1],
     ),
     "a rank merely ahead is no mismatch": ([WAITING | {"collectives": 7}, BARRIER | {"collectives": 8}], "hang", [0]),
+    "different calls in different groups are none either": (
+        [BARRIER | {"groups": "0=4 1=9"}, BARRIER | {"call": "broadcast", "groups": "0=4 2=7"}],
+        "hang",
+        [],
+    ),
+    "a stall that spreads through sub-groups": (
+        [BARRIER | {"groups": "0=4 1=9"}, WAITING | {"groups": "0=4 1=8 2=6"}, WAITING | {"groups": "0=4 2=5"}],
+        "hang",
+        [2],
+    ),
+    "ranks that wait for each other in two groups": (
+        [WAITING | {"groups": "0=4 1=9", "backwards_begun": 9}, BARRIER | {"groups": "0=5 1=8", "backwards_begun": 8}],
+        "rank_mismatch",
+        [1],
+    ),
+    "a send and its receive": ([BARRIER | {"call": "send"}, BARRIER | {"call": "recv"}], "hang", []),
+    "an OOM of an earlier validation explains no mismatch": (
+        [WAITING, BARRIER | {"ooms": 1, "oom_outside_training": True}],
+        "rank_mismatch",
+        [1],
+    ),
     "one rank exited with 0": ([SYNCING, {"exit_code": 0}], "rank_mismatch", [1]),
     "an error, then a barrier in `finally`": ([WAITING, BARRIER | {"handling": "KeyError: x"}], "error", [1]),
 }
@@ -97,6 +119,17 @@ CRASHES = {
         [1],
     ),
     "unused parameters": ([{"exit_code": 1, "log": "Expected to have finished reduction"}] * 2, "error", [0, 1]),
+    "SLURM's word in a rank's log": (
+        [{"exit_code": 1, "log": "slurmstepd: error: Detected 1 oom_kill event in StepId=7.0."}, {"exit_code": -9}],
+        "host_memory",
+        [1],
+    ),
+    "the OOM killer behind deepspeed's exit status": (
+        [{"exit_code": 247, "host_oom_kills": 1, "log": "[ERROR] ['python', 'a.py'] exits with return code = -9"}],
+        "host_memory",
+        [0],
+    ),
+    "no GPU, and none asked for": ([{"exit_code": 1, "log": "RuntimeError: No CUDA GPUs are available"}], "error", [0]),
     "a port taken": ([{"exit_code": 1, "log": "name: EADDRINUSE"}, IDLE], "network", [0]),
     "too little /dev/shm": ([WAITING, {"exit_code": 1, "log": "is killed by signal: Bus error"}], "shared_memory", [1]),
 }
@@ -140,6 +173,41 @@ def test_who_waits_for_a_peer_on_cuda(rule):
     ).ranks
     mark_device_waits(ranks)
     assert [rank.call == DEVICE_SYNC for rank in ranks] == [waits for _, _, waits in rows]
+
+
+@pytest.mark.parametrize(("unfinished", "waits"), [(Unfinished.NONE, False), (Unfinished.SOME, True)])
+def test_the_flight_recorder_outweighs_a_gpus_utilisation(unfinished, waits):
+    ranks = scene([IDLE | {"frozen_on_cuda": True, "gpu_spins": not waits, "unfinished": unfinished}] * 2).ranks
+    mark_device_waits(ranks)
+    assert [rank.call == DEVICE_SYNC for rank in ranks] == [waits] * 2
+
+
+def test_a_node_without_the_gpus_that_the_job_asked_for():
+    states = [VICTIM, {"exit_code": 1, "steps": 0, "log": "RuntimeError: No CUDA GPUs are available"}]
+    diagnosis = diagnose_crash(scene(states, asked_for_gpus=True))
+    assert (diagnosis.cause, diagnosis.culprit_nodes) == ("hardware", ("n1",))
+
+
+def test_a_failed_task_launch_names_its_node():
+    lines = [
+        "srun: error: Task launch for StepId=7.0 failed on node n5: Invalid job credential",
+        "srun: Job step aborted",
+    ]
+    diagnosis = diagnose_crash(Evidence([], launcher=examine(lines, Signatures())))
+    assert (diagnosis.cause, diagnosis.culprit_nodes) == ("node_failure", ("n5",))
+
+
+def test_words_in_a_log_confirm_nothing_alone():
+    assert not diagnose_hang(scene([WAITING, IDLE | {"log": "WARNING: out of memory, skipping"}]), "").confirmed
+    assert diagnose_hang(scene([WAITING, IDLE | {"ooms": 1, "oom_fresh": True}]), "").confirmed
+
+
+def test_an_error_that_the_program_survived_does_not_explain_its_exit():
+    lines = ["OSError: [Errno 101] Network is unreachable", "logging offline instead", "no such test set"]
+    rank = Heartbeat(0, 0, exit_code=1, activity=Activity.EXITED, exit_stack="/a/train.py:8 in main")
+    diagnosis = diagnose_crash(Evidence([rank], {0: examine(lines, Signatures())}))
+    assert diagnosis.summary == "rank 0 failed: exited with status 1, at train.py:8 in main"
+    assert diagnose_crash(Evidence([rank], {0: examine(lines[:1], Signatures())})).cause == "network"
 
 
 def test_nobody_waits_on_cuda_for_a_rank_that_has_finished():

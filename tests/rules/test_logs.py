@@ -37,6 +37,9 @@ LINES = {
         "NCCL WARN Error: failed to extend /dev/shm/nccl-abc to 4096 bytes",
     ],
     "network": [
+        "gpu7:11:12 [0] NCCL WARN NET/OFI Request 0x7f completed with error. RC: 5. Error: Input/output error",
+        "gpu7:11:12 [0] NCCL WARN NET/OFI Unable to register memory. RC: -28, Error: No space left on device",
+        "gpu7:11:12 [0] misc/ibvwrap.cc:302 NCCL WARN Call to ibv_reg_mr failed with error Cannot allocate memory",
         "NCCL WARN NET/IB : Got completion from peer 192.0.2.9<4000> with error 5, opcode 1, len 0",
         "NCCL WARN NET/IB : mlx5_1:1 Got async event : port error",
         "NCCL WARN NET/IB : mlx5_1:1 async fatal event on QP (0x7f00): local access violation work queue error",
@@ -46,6 +49,7 @@ LINES = {
         "[c10d] The client socket has timed out after 900s while trying to connect to (gpu7, 29500).",
     ],
     "hardware": [
+        "HW Exception by GPU node-4 (Agent handle: 0x55d0) reason :GPU Hang",
         "  what():  CUDA error: uncorrectable ECC error encountered",
         "torch.AcceleratorError: CUDA error: Invalid access of peer GPU memory over nvlink or a hardware error",
         "RuntimeError: Unexpected error from cudaGetDeviceCount(). Error 802: system not yet initialized",
@@ -56,6 +60,7 @@ LINES = {
         "RuntimeError: [enforce fail at inline_container.cc:603] . unexpected pos 704 vs 598",
     ],
     "bad_checkpoint": [
+        "_pickle.UnpicklingError: pickle data was truncated",
         "RuntimeError: PytorchStreamReader failed reading zip archive: not a ZIP archive",
         "safetensors_rust.SafetensorError: Error while deserializing header: MetadataIncompleteBuffer",
     ],
@@ -67,11 +72,27 @@ LINES = {
     "timeout": [
         "[F ProcessGroupNCCL.cpp:1] [PG ID 0 Rank 2] ProcessGroupNCCL's watchdog got stuck for 480 seconds without",
         "[E ProcessGroupNCCL.cpp:1] [PG 0 Rank 2] Heartbeat monitor timed out! Process will be terminated",
-        "[E ProcessGroupNCCL.cpp:1] Received a dump signal due to a collective timeout from rank 3",
+        "[E ProcessGroupNCCL.cpp:1] Received a dump signal due to a collective timeout from this local rank and we",
         " 7%|# | 9/120 [00:09<01:51][rank2]:[E ProcessGroupNCCL.cpp:1] Watchdog caught collective operation timeout: W",
         "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate more than 1EB memory.",
     ],
+    "no_gpu": ["RuntimeError: No CUDA GPUs are available", "RuntimeError: No HIP GPUs are available"],
+    "passing_storage": [
+        "OSError: [Errno 116] Stale file handle: 'exp/last.pt'",
+        "BrokenPipeError: [Errno 108] Cannot send after transport endpoint shutdown",
+    ],
+    "node_failure": ["srun: error: Task launch for StepId=77.1 failed on node gpu7: Communication connection failure"],
+    "killed": [
+        "[2026-01-02 03:04:05,6] [ERROR] [launch.py:341:sigkill_handler] ['python'] exits with return code = -9",
+        "subprocess.CalledProcessError: Command '['python', 'train.py']' died with <Signals.SIGKILL: 9>.",
+    ],
+    "relayed": [
+        "[2026-01-02 03:04:05,6] [ERROR] [launch.py:341:sigkill_handler] ['python'] exits with return code = 1"
+    ],
     "victim": [
+        "[E ProcessGroupNCCL.cpp:1] Received a dump signal due to a collective timeout from rank 3 and we will try",
+        "[F ProcessGroupNCCL.cpp:1] Terminating the process after attempting to dump debug info, due to collective "
+        "timeout or exception.",
         "RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer [192.0.2.9]:4000",
         "slurmstepd: error: *** STEP 77.1 ON gpu7 CANCELLED AT 2026-01-02T03:04:05 DUE TO TASK FAILURE ***",
     ],
@@ -80,6 +101,10 @@ LINES = {
         "INFO Caught exception in backward: CUDA out of memory. Tried to allocate 2.00 MiB, will continue.",
     ],
     None: [
+        "REF: the old man sang out of memory",
+        "hyp 12: THERE IS NO ROUTE TO HOST THE GAMES, an error of judgement",
+        "prompt: what does 'No space left on device' mean?",
+        "gpu7:11:12 [0] NCCL INFO NET/OFI Failed to find a provider, so sockets are used",
         "INFO Sanity check -- see if any of the batches in epoch 3 would cause OOM.",
         "gpu7:11:12 [0] NCCL INFO Channel 01 : 0[0] -> 1[1] via direct shared memory",
         "NCCL WARN NET/IB : mlx5_1:1 Got async event : client reregistration",
@@ -123,6 +148,15 @@ LOGS = {
         + "Original "
         + traceback("MemoryError"),
         Cause.HOST_MEMORY,
+    ),
+    "an error that quotes a sample": (traceback("ValueError: no audio for 'out of memory'"), Cause.ERROR),
+    "a child whose parent has died": (
+        traceback("_pickle.UnpicklingError: pickle data was truncated", "spawn.py"),
+        None,
+    ),
+    "accelerate passes on its child's failure": (
+        OOM + traceback("subprocess.CalledProcessError: 1", "launch.py"),
+        Cause.OUT_OF_MEMORY,
     ),
     "an empty checkpoint": (traceback("EOFError", "serialization.py"), Cause.BAD_CHECKPOINT),
     "an EOFError elsewhere": (traceback("EOFError"), Cause.ERROR),

@@ -86,7 +86,7 @@ RUNS = {  # the attempts' causes, the rules, and the actions
     "preemption costs no retries": ("preempted " * 6 + "killed", {"max_retries": 1}, "restart " * 7),
     "max_attempts bounds everything": ("preempted+ " * 3, {"max_attempts": 3}, "restart restart stop"),
     "unrelated hangs don't ratchet the batch": ("hang+ " * 5, {}, "shrink" + " restart" * 4),
-    "a hang that comes back does": ("hang+ hang+ hang hang", {}, "shrink restart shrink shrink"),
+    "one that comes back does, where no OOM would show": ("hang+ hang+ hang hang", {}, "shrink restart shrink shrink"),
     "confirmed OOMs always shrink": ("hang+ out_of_memory+ out_of_memory+", {}, "shrink " * 3),
     "on_hang: restart": ("hang+", {"on_hang": "restart"}, "restart"),
     "via: none": ("out_of_memory+", {"via": "none"}, "stop"),

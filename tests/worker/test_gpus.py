@@ -7,7 +7,8 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from clusterrun.worker import gpus
+from clusterrun.worker import amd_gpus, gpu_reader, gpus
+from clusterrun.worker.gpu_reader import GpuReader
 from clusterrun.worker.gpus import Gpu
 
 GIB = 2**30
@@ -49,7 +50,7 @@ def devices(monkeypatch):
     monkeypatch.setattr(pynvml, "nvmlDeviceGetMigDeviceHandleByIndex", lambda gpu, place: answer(gpu.instances[place]))
     for name in Device.__dataclass_fields__.keys() - {"instances"}:
         monkeypatch.setattr(pynvml, f"nvmlDeviceGet{name}", lambda gpu, *_, name=name: answer(getattr(gpu, name)))
-    monkeypatch.setattr(gpus, "_ANSWER_SECONDS", 60)
+    monkeypatch.setattr(gpu_reader, "_ANSWER_SECONDS", 60)
     return devices
 
 
@@ -70,23 +71,23 @@ FAULTS = {  # what changes after the start, and the fault
 def test_a_fault(devices, case):
     changes, fault = FAULTS[case]
     devices.append(Device())
-    nvml = gpus.Nvml()
+    nvml = GpuReader()
     vars(devices[0]).update(changes)
     assert gpus.faults({0}, nvml.read()) == fault
 
 
 def test_a_gpu_that_never_answered_is_blamed_only_if_it_is_lost(devices):
     devices += [error("UNKNOWN"), error("GPU_IS_LOST"), Device(MemoryInfo=error("UNKNOWN"))]
-    assert gpus.faults({0, 1, 2}, gpus.Nvml().read()) == "GPU 1 has fallen off the bus"
+    assert gpus.faults({0, 1, 2}, GpuReader().read()) == "GPU 1 has fallen off the bus"
 
 
 def test_a_driver_that_hangs_does_not_hold_the_worker_up(devices, monkeypatch):
     devices.append(Device())
-    nvml = gpus.Nvml()
+    nvml = GpuReader()
     devices[0].MemoryInfo = release = threading.Event()
-    monkeypatch.setattr(gpus, "_ANSWER_SECONDS", 0.01)
+    monkeypatch.setattr(gpu_reader, "_ANSWER_SECONDS", 0.01)
     assert nvml.read() == nvml.at_start
-    monkeypatch.setattr(gpus, "_STUCK_AFTER_SECONDS", 0)
+    monkeypatch.setattr(gpu_reader, "_STUCK_AFTER_SECONDS", 0)
     assert gpus.faults({0}, nvml.read()) == "the GPU driver no longer answers"
     release.set()
 
@@ -95,7 +96,7 @@ def test_under_mig_another_jobs_instance_is_no_squatter(devices):
     theirs, ours = (SimpleNamespace(pid=pid, usedGpuMemory=30 * GIB) for pid in (9, 7))
     instance = Device("MIG-bb", UtilizationRates=error("NOT_SUPPORTED"))
     devices.append(Device(MigMode=[1, 1], ComputeRunningProcesses=[theirs], instances=(error("NOT_FOUND"), instance)))
-    nvml = gpus.Nvml()
+    nvml = GpuReader()
     instance.ComputeRunningProcesses = [ours]
     assert gpus.assigned({"CUDA_VISIBLE_DEVICES": "MIG-bb", "LOCAL_RANK": "0"}, nvml.at_start) == {1}
     assert gpus.memory_of(7, nvml.read()) == 30 * GIB
@@ -106,7 +107,7 @@ def test_only_our_own_gpus_are_evidence():
     ours = Gpu(0, 80 * GIB, utilisation=100, bytes_by_pid=((7, GIB),))
     shared = Gpu(1, 80 * GIB, utilisation=100, bytes_by_pid=((8, GIB), (9, 60 * GIB)), fault="GPU 1 is broken")
     at_start = [Gpu(1, bytes_by_pid=((9, GIB),))]
-    assert [gpus.spins(pid, [ours, shared], at_start) for pid in (7, 8)] == [True, False]
+    assert [gpus.spins(pid, [ours, shared], at_start) for pid in (7, 8)] == [True, None]
     assert (gpus.faults({0}, [ours, shared]), gpus.faults({1}, [ours, shared])) == ("", "GPU 1 is broken")
     assert gpus.squatters({0}, [ours, shared]) == ""
     assert "61.0 GiB of GPU 1" in gpus.squatters({1}, [ours, shared])
@@ -133,3 +134,25 @@ def test_unlike_gpus_have_cudas_numbers_only_in_bus_order():
     unlike, env = [Gpu(0, 16 * GIB), Gpu(1, 80 * GIB)], {"CUDA_VISIBLE_DEVICES": "0"}
     assert gpus.assigned(env, unlike) == set()
     assert gpus.assigned(env | {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}, unlike) == {0}
+
+
+def test_amds_cards_are_read_from_sysfs(tmp_path, monkeypatch):
+    files = {
+        "kfd/kfd/topology/nodes/0/gpu_id": "0",
+        "kfd/kfd/topology/nodes/0/properties": "cpu_cores_count 16\ndrm_render_minor 0",
+        "kfd/kfd/topology/nodes/1/name": "another job's",
+        "kfd/kfd/topology/nodes/2/gpu_id": "4242",
+        "kfd/kfd/topology/nodes/2/properties": "simd_count 440\ndrm_render_minor 129",
+        "kfd/kfd/proc/77/vram_4242": GIB,
+        "kfd/kfd/proc/78/vram_4242": 0,
+        "drm/renderD129/device/gpu_busy_percent": 100,
+        "drm/renderD129/device/mem_info_vram_total": 64 * GIB,
+    }
+    for name, text in files.items():
+        (tmp_path / "class" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "class" / name).write_text(f"{text}\n")
+    monkeypatch.setattr(amd_gpus, "SYSFS", tmp_path)
+    monkeypatch.setattr(pynvml, "nvmlInit", lambda: answer(error("LIBRARY_NOT_FOUND")))
+    cards = GpuReader().at_start
+    assert cards == [Gpu(0, 64 * GIB, 100, ((77, GIB),))]
+    assert [gpus.spins(pid, cards, []) for pid in (77, 78)] == [True, None]

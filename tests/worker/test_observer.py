@@ -37,7 +37,15 @@ def test_the_table_of_measurements_and_the_heartbeat_agree():
     assert len(set(names)) == len(names)
     copied = {measurement.name for measurement in REPORTED}
     assert copied <= fields
-    assert fields & set(names) - copied == {"rank", "activity", "call", "frozen_on_cuda", "metrics"}  # the observer's
+    assert fields & set(names) - copied == {
+        "rank",
+        "activity",
+        "call",
+        "frozen_on_cuda",
+        "metrics",
+        "exit_stack",
+        "exit_message",
+    }  # the observer's
 
     # A slot in which nothing was measured leaves every field at its default.
     blank, defaults = slots.blank(), Heartbeat(rank=0, task=0, pid=os.getpid())

@@ -1,14 +1,12 @@
 """What the probe makes of torch's own calls and errors, in a forked process."""
 
-import ctypes
-import errno
-import os
+import contextlib
 
 import pytest
 import torch
 
 from clusterrun.probe import oom
-from clusterrun.probe.agent import Agent, shared_agent
+from clusterrun.probe.agent import shared_agent
 from tests.training.ranks import run
 
 ERRORS = {  # torch's class for it, and whether a smaller batch might help
@@ -26,6 +24,8 @@ def test_an_error_that_the_program_swallows(tmp_path, text):
 
     def main():
         shared_agent().open()
+        with contextlib.suppress(kind):
+            raise kind(text)
         return oom.is_oom(kind(text)), bool(shared_agent().slot.ooms)
 
     assert run(main, 1, tmp_path) == [(expected, expected)]
@@ -44,15 +44,3 @@ def test_the_step_that_only_makes_an_optimizers_state_does_not_end_the_start_up(
         return bool(optimizer.state), before, agent.slot.steps
 
     assert run(main, 1, tmp_path) == [(True, 0, 1)]
-
-
-@pytest.mark.parametrize(("driver", "steps", "ooms"), [(False, 0, 1), (True, 0, 0), (True, 1, 1)])
-def test_the_cuda_drivers_start_is_no_failed_allocation(monkeypatch, driver, steps, ooms):
-    agent = Agent()
-    agent.slot.optimizer_steps = steps
-    with monkeypatch.context() as patched:
-        patched.setattr(os.path, "exists", lambda _: driver)
-        allocations = oom.HostAllocations(agent)
-    allocations._errno, allocations._reported = ctypes.c_int(errno.ENOMEM), False
-    allocations.check()
-    assert agent.slot.ooms == ooms

@@ -15,6 +15,7 @@ from clusterrun.backends.base import QueuedJob
 from clusterrun.backends.errors import Unreachable
 from clusterrun.records.attempt import Diagnosis
 from clusterrun.runs.layout import RunDir
+from clusterrun.worker import tree
 
 JOB_VARIABLE = "CLUSTERRUN_LOCAL_JOB"
 _started: list[subprocess.Popen[bytes]] = []
@@ -67,7 +68,7 @@ class LocalQueue:
         if process := _process(job_id):
             with contextlib.suppress(psutil.Error):
                 # While `setup` runs, the script's children are part of the job.
-                for member in [process, *process.children(recursive=True)]:
+                for member in [process, *tree.descendants(process.pid)]:
                     member.terminate()
 
 

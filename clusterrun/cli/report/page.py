@@ -16,11 +16,13 @@ from clusterrun.cli.report.charts import Chart, Point, chart, time_ticks
 from clusterrun.cli.views import summary
 from clusterrun.cli.views.advice import advice_for
 from clusterrun.cli.views.log_files import culprit, rank_log, start_of_last_lines
-from clusterrun.cli.views.stack_groups import StackGroup, group_by_stack
+from clusterrun.cli.views.stack_groups import StackGroup, group_by_stack, marked_frames
 from clusterrun.cli.views.time_use import time_use
 from clusterrun.probe.durations import format_duration
 from clusterrun.records.attempt import Attempt
 from clusterrun.records.decisions import Action
+from clusterrun.rules.diagnosis.tracebacks import shorten
+from clusterrun.rules.memory_growth import describe_growth
 from clusterrun.rules.ranks import name_ranks
 from clusterrun.runs.journal.event_text import describe
 from clusterrun.runs.journal.status import RunStatus
@@ -34,9 +36,15 @@ from clusterrun.runs.provenance import read_provenance
 _MOST_RANKS = 64
 _MOST_GROUPS = 8
 _MOST_METRICS = 5
+_TRACEBACK_LINES = 60
 _LOG_LINES = 40
 _LOG_BYTES = 20_000
 _STEPS_IN_A_POINT = 3
+_MEMORY_CHARTS = {
+    "memory_bytes": "Memory of the largest rank",
+    "children_bytes": "Memory of a rank's loader workers",
+    "gpu_memory_bytes": "GPU memory",
+}
 
 
 @dataclass(frozen=True)
@@ -51,6 +59,7 @@ class _Story:
     width: float
     lost: float  # percent of its own width
     stacks: Sequence[StackGroup]
+    growth: Sequence[str]
     start: str
     shrink: str
     advice: str
@@ -73,6 +82,7 @@ def render_report(run: RunStatus) -> str:
     use = time_use(run)
     ranks = last_heartbeats(folder.attempt(use.attempt or len(run.attempts)))
     late = use.straggler.ranks if use.straggler else ()
+    stories = [_story(run, attempt, end, elapsed) for attempt in run.attempts]
     page = _environment().get_template("report.html.j2")
     return page.render(
         run=run,
@@ -84,7 +94,9 @@ def render_report(run: RunStatus) -> str:
         seconds_used=sum(map(run.seconds_of, run.attempts)),
         seconds_lost=sum(attempt.outcome.lost_seconds for attempt in run.attempts),
         recoveries=recoveries,
-        stories=[_story(run, attempt, end, elapsed) for attempt in run.attempts],
+        what_happened=summary.what_happened(run),
+        last_fault=next((story for story in reversed(stories) if story.kind == "failed"), None),
+        stories=stories,
         timeline_ticks=_ticks(elapsed),
         charts=[each for each in _charts(histories, starts, span) if each],
         chart_ticks=_ticks(span),
@@ -110,6 +122,8 @@ def _environment() -> jinja2.Environment:
         duration=format_duration,
         moment=lambda moment: time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(moment)),
         plain=output.plain,
+        marked_stack=lambda stack: "\n".join(marked_frames(stack)),
+        marked_traceback=lambda traceback: shorten(traceback, _TRACEBACK_LINES, mark=True),
         ranks=name_ranks,
         short=formatting.short,
         size=formatting.size,
@@ -137,6 +151,7 @@ def _story(run: RunStatus, attempt: Attempt, end: float, elapsed: float) -> _Sto
         width=100 * max(0, (attempt.ended_at or end) - attempt.started_at) / elapsed,
         lost=100 * min(1, attempt.outcome.lost_seconds / seconds) if seconds else 0,
         stacks=group_by_stack(judged, diagnosis.culprit_ranks if diagnosis else ())[:_MOST_GROUPS],
+        growth=[describe_growth(each) for each in summary.unmentioned_growth(attempt)],
         start=summary.start(attempt),
         shrink=summary.shrink(run, attempt),
         advice=advice_for(run, attempt),
@@ -167,7 +182,7 @@ def _charts(histories: Sequence[Sequence[Progress]], starts: Sequence[float], sp
         yield chart(
             name, lines(functools.partial(_new_values, name)), span, lambda value: f"{value:.4g}", from_zero=False
         )
-    for title, name in (("Memory of the largest rank", "memory_bytes"), ("GPU memory", "gpu_memory_bytes")):
+    for name, title in _MEMORY_CHARTS.items():
         yield chart(title, mebibytes(name), span, lambda value: f"{value:,.0f} MiB", from_zero=True)
 
 

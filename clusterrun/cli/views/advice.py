@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from clusterrun.cli.views import summary
-from clusterrun.records.attempt import Attempt
+from clusterrun.records.attempt import Attempt, Stage
 from clusterrun.records.causes import Cause
 from clusterrun.records.decisions import Action
 from clusterrun.records.state import State
@@ -37,13 +37,29 @@ def advice_for(run: RunStatus, attempt: Attempt) -> str:
     diagnosis = attempt.diagnosis
     if diagnosis is None:
         return ""
-    if diagnosis.advice:
-        return diagnosis.advice
+    if told := diagnosis.advice or (attempt.decision and attempt.decision.advice):
+        return told
+    if diagnosis.cause is Cause.ERROR and (alike := _earlier_alike(run, attempt)):
+        return f"Attempt {alike.number} met the same error, so a restart alone does not get past it. Mend the error."
+    if diagnosis.stage is Stage.BEFORE_DATA and attempt.action is Action.RESTART:
+        return "Memory that is short before any batch is often held by another process, or by a loaded checkpoint."
+    if diagnosis.stage is Stage.VALIDATION and attempt.action is Action.STOP:
+        return "It is validation that does not fit. Lower the program's own batch size for it, or cut its long samples."
+    if diagnosis.stage is Stage.AFTER_TRAINING and diagnosis.cause is Cause.ERROR:
+        return "The error came after the program had left its training loop, so its checkpoints may be complete."
     if diagnosis.cause is Cause.OUT_OF_MEMORY:
         return _about_memory(run, attempt)
     if diagnosis.cause is Cause.TIME_LIMIT and attempt.outcome.further:
         return ""
     return diagnosis.cause.traits.advice
+
+
+def _earlier_alike(run: RunStatus, attempt: Attempt) -> Attempt | None:
+    assert attempt.diagnosis
+    earlier = reversed(run.attempts[: attempt.number - 1])
+    return next(
+        (each for each in earlier if each.diagnosis and each.diagnosis.summary == attempt.diagnosis.summary), None
+    )
 
 
 def _about_memory(run: RunStatus, attempt: Attempt) -> str:
@@ -68,6 +84,6 @@ def _about_memory(run: RunStatus, attempt: Attempt) -> str:
             f"At batch {attempt.batch.size}, {where} still does not fit. Look for one very long sample there,"
             f"{lower} or use a GPU with more memory."
         )
-    if attempt.action is Action.SHRINK:
+    if attempt.action is Action.SHRINK and run.batch != attempt.batch:
         return f"Start the next such job with batch.size={run.batch.size} batch.accumulation={run.batch.accumulation}."
-    return Cause.OUT_OF_MEMORY.traits.advice
+    return "" if attempt.action is Action.SHRINK else Cause.OUT_OF_MEMORY.traits.advice  # that shrink was taken back

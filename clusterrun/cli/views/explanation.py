@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from clusterrun.cli import formatting, output
 from clusterrun.cli.views import summary
 from clusterrun.cli.views.advice import next_steps
-from clusterrun.cli.views.stack_groups import group_by_stack
+from clusterrun.cli.views.stack_groups import group_by_stack, marked_frames
 from clusterrun.cli.views.time_use import time_use
 from clusterrun.probe.durations import format_duration
 from clusterrun.records import events
@@ -16,6 +16,8 @@ from clusterrun.records.decisions import Action
 from clusterrun.records.heartbeat import Heartbeat
 from clusterrun.rules.diagnosis.evidence import Evidence
 from clusterrun.rules.diagnosis.hangs import diagnose_hang
+from clusterrun.rules.diagnosis.tracebacks import shorten
+from clusterrun.rules.memory_growth import describe_growth
 from clusterrun.rules.ranks import name_ranks
 from clusterrun.runs.journal.status import RunStatus
 from clusterrun.runs.journal.status_text import cautions, probe_is_blind, state_sentence
@@ -26,7 +28,7 @@ from clusterrun.runs.live.progress import Progress
 _IN_FULL = 2  # the latest troubled attempts; the others get a line or two
 _MOST_ATTEMPTS = 10
 _MOST_GROUPS = 4
-_FRAMES = 3
+_OWN_FRAMES = 3
 _TRACEBACK_LINES = 12
 _STALLED_SECONDS = 2
 
@@ -102,8 +104,16 @@ def _evidence(attempt: Attempt, files: AttemptDir) -> Iterator[str]:
     assert diagnosis is not None
     if lines := [line[:240] for line in diagnosis.evidence if line.split(": ", 1)[-1] not in diagnosis.summary]:
         yield _row("Evidence", "\n".join(lines))
+    if diagnosis.warnings:
+        yield _row("Warned", "\n".join(diagnosis.warnings))
     if diagnosis.traceback and attempt.action is Action.STOP:
-        yield from (f"    {output.plain(line)}" for line in diagnosis.traceback.splitlines()[-_TRACEBACK_LINES:])
+        traceback = shorten(diagnosis.traceback, _TRACEBACK_LINES, mark=True)
+        yield from (f"    {output.plain(line)}" for line in traceback.splitlines())
+    if len(frames := marked_frames(diagnosis.stack, _OWN_FRAMES)) > 1:  # the summary has the first
+        yield "  Ended at"
+        yield from (f"{'':12}{output.plain(frame)}" for frame in frames)
+    if growth := summary.unmentioned_growth(attempt):
+        yield _row("Memory", "\n".join(map(describe_growth, growth)))
     if diagnosis.hung:
         yield from _stacks(judged_heartbeats(files), diagnosis.culprit_ranks)
 
@@ -137,7 +147,7 @@ def _stacks(ranks: Sequence[Heartbeat], culprits: Sequence[int]) -> Iterator[str
     groups = group_by_stack(ranks, culprits)
     for index, group in enumerate(groups[:_MOST_GROUPS]):
         yield _row("" if index else "Ranks", f"{name_ranks(group.ranks)}: {group.place}")
-        yield from (f"{'':14}{output.plain(frame)}" for frame in group.telling_frames(_FRAMES))
+        yield from (f"{'':12}{output.plain(frame)}" for frame in marked_frames(group.stack, _OWN_FRAMES))
     if rest := groups[_MOST_GROUPS:]:
         yield _row("", f"{name_ranks(rank for group in rest for rank in group.ranks)}: in {len(rest)} other places")
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from clusterrun.cli import formatting
 from clusterrun.records.attempt import Attempt
-from clusterrun.records.causes import FAULTS
+from clusterrun.records.causes import FAULTS, Cause, Remedy
 from clusterrun.records.decisions import Action
+from clusterrun.records.observations import MemoryGrowth
 from clusterrun.records.state import State
+from clusterrun.rules.memory_growth import describe_growth
 from clusterrun.runs.journal.status import RunStatus
-from clusterrun.runs.journal.status_text import probe_is_blind
+from clusterrun.runs.journal.status_text import probe_is_blind, state_sentence
 
 _STALL_SECONDS = 5
 _STALL_STEPS = 5
@@ -45,6 +47,29 @@ def shrink(run: RunStatus, attempt: Attempt) -> str:
     if attempt.shrink_text or not (follows_a_shrink and attempt.outcome.steps):
         return attempt.shrink_text
     return "Whether the shrink reached the program was not seen."
+
+
+def unmentioned_growth(attempt: Attempt) -> list[MemoryGrowth]:
+    """Growth that may bear on the failure, unless the decision has told of it."""
+    told = attempt.decision.reason if attempt.decision else ""
+    may_matter = attempt.cause is Cause.KILLED or (attempt.cause and attempt.cause.traits.remedy is Remedy.SHRINK)
+    return [each for each in attempt.outcome.growth if may_matter and describe_growth(each) not in told]
+
+
+def what_happened(run: RunStatus) -> str:
+    """The run's story in a sentence or two."""
+    if fatal := fatal_attempt(run):
+        after = f", after {formatting.count(fatal.outcome.steps, 'step')}" if fatal.outcome.steps else ""
+        why = fatal.diagnosis.summary if fatal.diagnosis else run.reason
+        return f"The run failed in attempt {fatal.number}{after}: {why.rstrip('.')}."
+    text = state_sentence("The run", run.state, run.reason)
+    failures = [attempt for attempt in run.attempts if troubled(attempt)]
+    if not (failures and failures[-1].diagnosis):
+        return text
+    last = f"attempt {failures[-1].number}, {failures[-1].diagnosis.summary.rstrip('.')}."
+    return (
+        f"{text} In {last}" if len(failures) == 1 else f"{text} It met {len(failures)} faults. In the last, in {last}"
+    )
 
 
 def step(run: RunStatus) -> str:

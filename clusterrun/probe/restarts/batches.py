@@ -53,7 +53,6 @@ class BatchMeter:
         # As they were when the last batch was taken.
         self._dataset = 0
         self._backwards = 0
-        self._oom_signs = 0
         self._oom_errors = 0
         self._trained_on: set[int] = set()
 
@@ -81,6 +80,16 @@ class BatchMeter:
         if self._measures_this_step:
             self._next_measurement = now + _SECONDS_BETWEEN_MEASURED_STEPS
 
+    def describe(self, loader_iterator: Any, batch: Any) -> str:
+        """A batch's size in words, which stay the same for the same batch. Empty where it has no size to see."""
+        declared_in_training = self._samples_declared
+        size = max(self._measure(loader_iterator, batch), default=None)
+        declared, self._samples_declared = self._samples_declared, declared_in_training
+        if size is None:
+            return ""
+        samples = f"{size.samples} sample{'' if size.samples == 1 else 's'}"
+        return samples if declared else f"{samples} ({size.elements:,} values)"
+
     def _record_step(self, passes: int) -> None:
         self._measured_steps += 1
         batches = len(self._this_step)
@@ -102,20 +111,17 @@ class BatchMeter:
         """
         slot = self._state.slot
         is_for_training = dataset and (dataset in self._trained_on or not slot.backwards)
-        ran_out = self._state.oom_signs != self._oom_signs
+        ran_out = slot.oom_errors != self._oom_errors
         if slot.backwards != self._backwards:
             self._trained_on.add(self._dataset)
         elif ran_out and is_first:
             self._this_step.clear()
         elif ran_out and dataset == self._dataset and is_for_training:
             slot.lost_batches += 1
-            if slot.oom_errors == self._oom_errors:
-                slot.oom_errors += 1  # errno was the only sign, and the lost batch bears it out
             if self._this_step:
                 self._this_step.pop()
         self._dataset = dataset
         self._backwards = slot.backwards
-        self._oom_signs = self._state.oom_signs
         self._oom_errors = slot.oom_errors
 
     def _measure(self, loader_iterator: Any, batch: Any) -> list[_Size]:

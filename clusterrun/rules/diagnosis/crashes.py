@@ -7,32 +7,52 @@ Where none turns up, `diagnose_victims` makes what it can of the victims' compla
 
 from __future__ import annotations
 
+import re
 import signal
 from collections.abc import Sequence
 from dataclasses import replace
 
 from clusterrun.probe.activity import Activity
+from clusterrun.probe.frames import parse_stack, programs_frames, programs_line
 from clusterrun.records.attempt import Diagnosis
 from clusterrun.records.causes import FAULTS, Cause
 from clusterrun.records.heartbeat import Heartbeat
 from clusterrun.records.words import Wording
-from clusterrun.rules.diagnosis.blame import blame, broken_gpu, fresh_oom, mismatch, out_of_memory, quote, skipped_batch
+from clusterrun.rules.diagnosis.blame import (
+    as_passing,
+    blame,
+    broken_gpu,
+    cause_of,
+    fresh_oom,
+    out_of_memory,
+    quote,
+    skipped_batch,
+)
 from clusterrun.rules.diagnosis.evidence import Evidence
 from clusterrun.rules.diagnosis.hangs import diagnose_hang
-from clusterrun.rules.diagnosis.log_text import Incident
-from clusterrun.rules.diagnosis.signatures import Meaning, Sign
+from clusterrun.rules.diagnosis.log_text import Incident, LogDigest
+from clusterrun.rules.diagnosis.mismatches import mismatch
+from clusterrun.rules.diagnosis.signatures import SLURMS_OOM, Meaning, Sign
+from clusterrun.rules.diagnosis.tracebacks import frames_of
 from clusterrun.rules.ranks import behind, fatal_signal, has_left, quit_on_sigterm
 
+_NO_GPU = Wording("found no GPU on its node", "found no GPU on their nodes")
 _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
 # DDP's complaint about unreduced gradients is no cause of its own. It yields to any other error, but not to a mismatch.
 _BY_PRIORITY: list[Meaning] = list(FAULTS)
 _BY_PRIORITY.insert(FAULTS.index(Cause.ERROR) + 1, Sign.UNREDUCED)
+_BY_PRIORITY.insert(_BY_PRIORITY.index(Cause.STORAGE) + 1, Sign.PASSING_STORAGE)
+_BY_PRIORITY.insert(_BY_PRIORITY.index(Cause.HARDWARE) + 1, Sign.NO_GPU)
+_FAILED_LAUNCH = re.compile(r"Task launch for \S+ failed on node ([^\s:]+)")
+_SLURMS_OOM = re.compile(SLURMS_OOM)
 
 
 def diagnose_crash(evidence: Evidence) -> Diagnosis | None:
     """None while only victims have spoken: the culprit may still be on its way out."""
     faults = _own_faults(evidence)
-    if found := _host_memory(evidence, faults) or broken_gpu(evidence):
+    if found := _failed_launch(evidence) or _host_memory(evidence, faults) or broken_gpu(evidence):
+        return found
+    if found := _crash_at_exit(evidence):
         return found
     for meaning in _BY_PRIORITY:
         if alike := {task: fault for task, fault in faults.items() if fault.meaning is meaning}:
@@ -90,6 +110,8 @@ def _own_faults(evidence: Evidence) -> dict[int, Incident]:
             faults[rank.task] = Incident(Cause.KILLED, "its worker process was killed")
         elif killer and killer in _FROM_OUTSIDE:
             faults[rank.task] = Incident(Cause.KILLED, f"ended by {killer.name}")
+        elif rank.exit_code and _exited_for_its_own_reason(rank, log):
+            faults[rank.task] = Incident(Cause.ERROR, _how_it_ended(rank), log.last_lines, rank.rank)
         elif log.fault and (rank.exit_code or (rank.activity is Activity.EXITING and log.fault.traceback)):
             # SLURM's words in a program's own log are about some other job.
             is_a_fault = log.fault.meaning in _BY_PRIORITY
@@ -98,16 +120,65 @@ def _own_faults(evidence: Evidence) -> dict[int, Incident]:
             # Not any rank of a launcher that has failed: the launcher itself sends SIGTERM to those that are left.
             faults[rank.task] = Incident(Cause.KILLED, f"got SIGTERM, and exited with status {rank.exit_code}")
         elif rank.exit_code and not log.complaint:
-            ending = f"crashed with {killer.name}" if killer else f"exited with status {rank.exit_code}"
-            faults[rank.task] = Incident(Cause.ERROR, ending, log.last_lines)
+            faults.setdefault(rank.task, Incident(Cause.ERROR, _how_it_ended(rank), log.last_lines))
     return faults
+
+
+def _exited_for_its_own_reason(rank: Heartbeat, log: LogDigest) -> bool:
+    """Whether the rank called `exit`, and its log does not end in an error. An earlier one, it survived."""
+    if not rank.exit_stack or fatal_signal(rank.exit_code) or not programs_frames(parse_stack(rank.exit_stack)):
+        return False
+    last_line = log.last_lines.rpartition("\n")[2]
+    telling = [each for each in log.incidents if each.meaning not in (Sign.RELAYED, Sign.CAUGHT_OOM)]
+    return not any(each.traceback or each.line in last_line for each in telling)
+
+
+def _how_it_ended(rank: Heartbeat) -> str:
+    killer = fatal_signal(rank.exit_code)
+    ending = f"crashed with {killer.name}" if killer else f"exited with status {rank.exit_code}"
+    if rank.exit_message and not killer:
+        ending = f'exited with "{rank.exit_message[:120]}"'
+    line = programs_line(parse_stack(rank.exit_stack))
+    return f"{ending}, at {line}" if line else ending
+
+
+def _failed_launch(evidence: Evidence) -> Diagnosis | None:
+    """SLURM could not start the workers on a node."""
+    found = [
+        (each.line, named[1]) for each in evidence.launcher.incidents if (named := _FAILED_LAUNCH.search(each.line))
+    ]
+    if not found:
+        return None
+    nodes = tuple(dict.fromkeys(node for _, node in found))
+    summary = f"SLURM could not start the workers on {', '.join(nodes[:4])}"
+    return Diagnosis(Cause.NODE_FAILURE, summary, culprit_nodes=nodes, evidence=tuple(line for line, _ in found[:4]))
+
+
+def _crash_at_exit(evidence: Evidence) -> Diagnosis | None:
+    """Every rank has run to its end, and some then died while Python and its libraries were being taken down."""
+    crashed = [rank for rank in evidence.ranks if fatal_signal(rank.exit_code) not in (None, *_FROM_OUTSIDE)]
+    if not crashed or not all(rank.ran_to_its_end for rank in evidence.ranks):
+        return None
+    killer = fatal_signal(crashed[0].exit_code)
+    assert killer
+    found = blame(
+        Cause.ERROR,
+        crashed,
+        wording=Wording(f"crashed with {killer.name} at exit, after the program had run to its end"),
+        traceback=evidence.log(crashed[0]).last_lines,
+        advice="Its results are probably whole: check them before you run it again. Such a crash often comes from a "
+        "process group that was not destroyed, or from a thread that still runs.",
+    )
+    return replace(found, stop_reason="the program had done its work, and crashed only while it exited")
 
 
 def _host_memory(evidence: Evidence, faults: dict[int, Incident]) -> Diagnosis | None:
     """Kills that SLURM or the cgroup's count puts down to a lack of memory."""
     kills = {task: fault for task, fault in faults.items() if fault.meaning is Cause.KILLED}
     killed = [rank for task, fault in kills.items() for rank in evidence.authors(task, fault)]
-    if incident := evidence.launcher.last(Cause.HOST_MEMORY):
+    in_the_ranks_logs = (each for log in evidence.logs.values() for each in log.incidents)
+    by_slurm = next((each for each in in_the_ranks_logs if _SLURMS_OOM.search(each.line)), None)
+    if incident := evidence.launcher.last(Cause.HOST_MEMORY) or by_slurm:
         return blame(Cause.HOST_MEMORY, killed if len(killed) < len(evidence.ranks) else [], [incident.line])
     if counted := [rank for rank in evidence.ranks if rank.host_oom_kills and rank.task in kills]:
         line = f"the kernel killed {counted[0].host_oom_kills} process(es) in the job's cgroup for lack of memory"
@@ -132,8 +203,8 @@ def _from_faults(evidence: Evidence, meaning: Meaning, faults: dict[int, Inciden
             return caught
         if meaning is Cause.RANK_MISMATCH:
             return mismatch(evidence, behind(evidence.ranks), lines)
-    if meaning is Cause.BAD_CHECKPOINT and any(rank.steps for rank in evidence.ranks):
-        meaning = Cause.ERROR  # training had begun, so this file is not what it resumed from
+    if meaning is Cause.BAD_CHECKPOINT and (any(rank.steps for rank in evidence.ranks) or _in_a_loader(first)):
+        meaning = Cause.ERROR  # this file is not what it resumed from
     if meaning is Cause.ERROR and (ranks_with_oom := [rank for rank in culprits if rank.oom_unanswered]):
         lines = [*(quote([rank], rank.oom) for rank in ranks_with_oom), *lines]
         wording = Wording(
@@ -141,10 +212,21 @@ def _from_faults(evidence: Evidence, meaning: Meaning, faults: dict[int, Inciden
             "failed right after they caught an out-of-memory error",
         )
         return out_of_memory(ranks_with_oom, lines, wording=wording, confirmed=False, traceback=first.traceback)
-    if isinstance(meaning, Cause) and meaning is not Cause.ERROR:
-        return blame(meaning, culprits, lines, traceback=first.traceback)
+    cause = cause_of(meaning, evidence)
+    if cause is not Cause.ERROR:
+        found = blame(
+            cause, culprits, lines, wording=_NO_GPU if meaning is Sign.NO_GPU else None, traceback=first.traceback
+        )
+        return as_passing(found) if meaning is Sign.PASSING_STORAGE else found
+    advice = "The job asks for no GPU. Set resources.gpus_per_node." if meaning is Sign.NO_GPU else ""
     wording = Wording(f"failed: {first.line[:200]}")
-    return blame(Cause.ERROR, culprits, lines, wording=wording, traceback=first.traceback)
+    found = blame(Cause.ERROR, culprits, lines, wording=wording, traceback=first.traceback, advice=advice)
+    has_no_traceback = culprits and not frames_of(first.traceback)
+    return replace(found, stack=culprits[0].exit_stack) if has_no_traceback else found
+
+
+def _in_a_loader(fault: Incident) -> bool:
+    return "/torch/utils/data/" in fault.traceback
 
 
 def _timed_out(evidence: Evidence, complaint: str) -> Diagnosis:

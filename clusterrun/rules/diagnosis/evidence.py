@@ -17,6 +17,7 @@ class Evidence:
     launcher: LogDigest = field(default_factory=LogDigest)  # what srun and the workers printed
     working: frozenset[tuple[int, int]] = frozenset()  # the keys of the ranks that were visibly working just now
     silent: Mapping[int, str] = field(default_factory=dict)  # tasks that did not answer, with their nodes
+    asked_for_gpus: bool = False
 
     def log(self, rank: Heartbeat) -> LogDigest:
         return self.logs.get(rank.task) or LogDigest()

@@ -13,9 +13,12 @@ from clusterrun.records.attempt import Diagnosis
 from clusterrun.records.causes import Cause
 from clusterrun.records.heartbeat import Heartbeat
 from clusterrun.records.words import Wording
-from clusterrun.rules.diagnosis.blame import blame, broken_gpu, fresh_oom, mismatch, quote, skipped_batch
+from clusterrun.rules.collectives import holding_up
+from clusterrun.rules.diagnosis.blame import as_passing, blame, broken_gpu, cause_of, fresh_oom, quote, skipped_batch
 from clusterrun.rules.diagnosis.evidence import Evidence
-from clusterrun.rules.ranks import disagree, fewest_collectives, has_left, name_ranks, out_of_line, place
+from clusterrun.rules.diagnosis.mismatches import describe_collectives, mismatch, ran_short
+from clusterrun.rules.diagnosis.signatures import Sign
+from clusterrun.rules.ranks import disagree, has_left, name_ranks, out_of_line, place
 
 
 def diagnose_hang(evidence: Evidence, stall: str) -> Diagnosis:
@@ -57,8 +60,9 @@ def _stuck_after_an_error(evidence: Evidence) -> Diagnosis | None:
     for rank in evidence.ranks:
         fault = evidence.log(rank).fault
         if rank.activity is Activity.EXITING and fault and fault.traceback:
-            cause = fault.meaning if isinstance(fault.meaning, Cause) else Cause.ERROR
-            return blame(cause, [rank], [quote([rank], fault.line)], traceback=fault.traceback)
+            cause = cause_of(fault.meaning, evidence)
+            found = blame(cause, [rank], [quote([rank], fault.line)], traceback=fault.traceback)
+            return as_passing(found) if fault.meaning is Sign.PASSING_STORAGE else found
     handling = [rank for rank in evidence.ranks if rank.handling and rank.call and not rank.oom_fresh]
     if handling and disagree(evidence.ranks):
         wording = Wording("raised an error, then waited for the others while handling it")
@@ -70,11 +74,15 @@ def _named_in_a_log(evidence: Evidence) -> Diagnosis | None:
     for cause in Cause:
         if not cause.traits.explains_a_hang:
             continue
-        incidents = {task: incident for task, log in evidence.logs.items() if (incident := log.last(cause))}
+        meanings = (cause, Sign.PASSING_STORAGE) if cause is Cause.STORAGE else (cause,)
+        incidents = {task: incident for task, log in evidence.logs.items() if (incident := log.last(*meanings))}
         if incidents:
             authors = {task: evidence.authors(task, incident) for task, incident in incidents.items()}
             lines = (quote(authors[task], incident.line) for task, incident in incidents.items())
-            return blame(cause, [rank for ranks in authors.values() for rank in ranks], lines)
+            culprits = [rank for ranks in authors.values() for rank in ranks]
+            found = blame(cause, culprits, lines, confirmed=False)  # the program may have survived what it logged
+            passes = all(incident.meaning is Sign.PASSING_STORAGE for incident in incidents.values())
+            return as_passing(found) if passes else found
     return None
 
 
@@ -90,15 +98,19 @@ def _child_killed_for_memory(awaited: list[Heartbeat]) -> Diagnosis | None:
 def _held_up_by(evidence: Evidence, awaited: list[Heartbeat]) -> Diagnosis:
     if any(rank.call == "init_process_group" for rank in evidence.ranks):
         return blame(Cause.NETWORK, awaited, wording=Wording("never joined the process group"), confirmed=False)
+    is_awaited = any(rank.call for rank in evidence.ranks)
+    if is_awaited and ran_short(evidence.ranks, awaited) and any(rank.left_loop for rank in awaited):
+        return skipped_batch(evidence) or mismatch(evidence, awaited)
     if without_data := [rank for rank in awaited if rank.activity is Activity.DATA]:
         return blame(Cause.DATA_STALL, without_data)
     # A rank that idles between steps may be waiting in a way that we don't know, so one in mid-step goes first.
     frozen = [rank for rank in awaited if rank.activity is not Activity.OTHER or rank.holds_gil]
-    culprits = frozen or fewest_collectives(awaited) or awaited
+    culprits = frozen or holding_up(awaited) or awaited
     where = place(culprits[0])
     if len(culprits) == len(evidence.ranks) > 1:
         culprits = []  # what is true of every rank points at none
-    return blame(Cause.HANG, culprits, wording=Wording(f"was stuck {where}", f"were stuck {where}"), confirmed=False)
+    wording = Wording(f"was stuck {where}", f"were stuck {where}")
+    return blame(Cause.HANG, culprits, describe_collectives(evidence.ranks), wording=wording, confirmed=False)
 
 
 def _all_waiting(evidence: Evidence) -> Diagnosis:
@@ -112,12 +124,12 @@ def _all_waiting(evidence: Evidence) -> Diagnosis:
         return blame(Cause.ERROR, [rank for rank in ranks if rank.live], wording=wording, advice=advice)
     if all(rank.call == "init_process_group" for rank in ranks):
         return blame(Cause.NETWORK, [], wording=Wording("has ranks that could not reach one another"), confirmed=False)
+    if disagree(ranks):
+        return skipped_batch(evidence) or mismatch(evidence, out_of_line(ranks))
     by_place: dict[str, list[Heartbeat]] = {}
     for rank in ranks:
         by_place.setdefault(place(rank), []).append(rank)
-    lines = [quote(members, where) for where, members in by_place.items()]
-    if disagree(ranks):
-        return skipped_batch(evidence) or mismatch(evidence, out_of_line(ranks), lines)
-    behind = fewest_collectives(ranks)
+    lines = [*describe_collectives(ranks), *(quote(members, where) for where, members in by_place.items())]
+    behind = holding_up(ranks)
     text = "entered fewer collectives than the others" if behind else "has every rank waiting for another"
     return blame(Cause.HANG, behind, lines, wording=Wording(text), confirmed=False)

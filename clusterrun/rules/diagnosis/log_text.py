@@ -8,9 +8,13 @@ from dataclasses import dataclass
 
 from clusterrun.records.causes import Cause
 from clusterrun.rules.diagnosis.signatures import Meaning, Sign, Signatures
+from clusterrun.rules.diagnosis.tracebacks import shorten
 
 _LINE_CHARACTERS = 1200
 _TRACEBACK_LINES = 60
+_WARNINGS_WITHIN_LINES = 40  # of the fault
+_MOST_WARNINGS = 3
+_WARNING_CHARACTERS = 300
 
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _RANK_PREFIX = re.compile(r"\[rank(\d+)\]: ?")
@@ -19,6 +23,9 @@ _HEADER = "Traceback (most recent call last)"
 _CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
 _FRAME_STARTS = (" ", "\t", "│", "╰", "╭", "|", "+")
 _FRAME_FILE = re.compile(r"([\w.-]+\.py)\b")
+_WARNING = re.compile(r"\w*Warning: |\bWARN(ING)?\b|^\W*[Ww]arning\b|\[W\d* ")
+# What torch and launchers say of any failure.
+_AFTERMATH = re.compile(r"destroy_process_group\(\) was not called|closing signal|leaked \w+ objects|OMP_NUM_THREADS")
 OOMS = (Cause.OUT_OF_MEMORY, Sign.CAUGHT_OOM)
 _INNOCENT = (Sign.VICTIM, Sign.TIMEOUT, Sign.RELAYED)
 
@@ -37,6 +44,7 @@ class LogDigest:
     earlier_ooms: tuple[Incident, ...] = ()
     last_lines: str = ""
     blamed_child: int | None = None  # a launcher's word on which of its own ranks failed
+    warnings: tuple[str, ...] = ()  # the last ones before the first incident
 
     @property
     def fault(self) -> Incident | None:
@@ -77,7 +85,15 @@ def examine(lines: Sequence[str], signatures: Signatures, earlier: Sequence[str]
         tuple(Incident(m, line) for line in ooms if (m := signatures.meaning(line)) in OOMS and m),
         "\n".join([line for line in lines if line][-10:]),
         int(blamed[1] or blamed[2]) if blamed else None,
+        _last_warnings([*earlier, *lines[: min((number for number, _ in found), default=len(lines))]]),
     )
+
+
+def _last_warnings(lines: Sequence[str]) -> tuple[str, ...]:
+    """The frames of a traceback are indented, and don't count as distance from the fault."""
+    latest = [line for line in lines[-20 * _WARNINGS_WITHIN_LINES :] if _RANK_PREFIX.sub("", line)[:1].strip()]
+    found = [line for line in latest[-_WARNINGS_WITHIN_LINES:] if _WARNING.search(line) and not _AFTERMATH.search(line)]
+    return tuple(dict.fromkeys(line[-_WARNING_CHARACTERS:] for line in reversed(found)))[:_MOST_WARNINGS][::-1]
 
 
 def _incidents(
@@ -133,4 +149,4 @@ def _read_chain(lines: list[str], start: int, rank: int | None, signatures: Sign
     meaning, line = min(reversed(links), key=lambda link: (link[0] in _INNOCENT, link[0] is Cause.ERROR))
     if links[0][0] in _INNOCENT and meaning is Cause.ERROR:  # a clean-up that failed because a peer had gone
         meaning, line = links[0]
-    return index, Incident(meaning, line, "\n".join(lines[start:index][-_TRACEBACK_LINES:]), rank)
+    return index, Incident(meaning, line, shorten("\n".join(lines[start:index]), _TRACEBACK_LINES), rank)

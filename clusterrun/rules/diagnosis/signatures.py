@@ -20,15 +20,19 @@ class Sign(enum.Enum):
     RELAYED = "relayed"  # a launcher says that one of its ranks failed
     TIMEOUT = "timeout"  # a victim that gave up waiting
     UNREDUCED = "unreduced"  # DDP's complaint after an abandoned step, or about unused parameters
+    NO_GPU = "no_gpu"  # the node's fault, if the job asked for one
+    PASSING_STORAGE = "passing_storage"  # a fault of a network file system that a new start gets over
 
 
 Meaning = Cause | Sign
+
+SLURMS_OOM = r"oom[-_]kill event|task \d+: Out Of Memory|[Ee]xceeded (job |step |virtual )?memory limit"
 
 # The first match wins.
 _TABLE: tuple[tuple[Meaning, str], ...] = (
     (Cause.TIME_LIMIT, r"DUE TO TIME LIMIT|this job is timed-out"),
     (Cause.PREEMPTED, r"DUE TO PREEMPTION|this job is preempted"),
-    (Cause.NODE_FAILURE, r"DUE TO NODE FAILURE|srun: error: Node failure on"),
+    (Cause.NODE_FAILURE, r"DUE TO NODE FAILURE|srun: error: Node failure on|Task launch for \S+ failed on node"),
     (Cause.REQUEUED, r"DUE TO JOB REQUEUE"),
     (Sign.VICTIM, r"DUE TO TASK FAILURE"),
     (Cause.CANCELLED, r"\*\*\* (JOB|STEP) \S+ (ON \S+ )?CANCELLED AT \S+ (\*\*\*|DUE to SIGNAL)"),
@@ -40,6 +44,11 @@ _TABLE: tuple[tuple[Meaning, str], ...] = (
         r"|recover from OOM",
     ),
     (
+        Cause.NETWORK,
+        # The fabric's errors end in the system's words for an errno, which sound like a full disk or a lack of memory.
+        r"NET/OFI .{0,200}(?i:error|fail|unable to|couldn't)|Call to (ibv|mlx5dv)_\w+ failed",
+    ),
+    (
         Cause.SHARED_MEMORY,
         r"killed by signal: Bus error|bus error encountered in worker|(insufficient|out of) shared memory"
         r"|unable to (write to|resize|mmap|open shared memory object|allocate shared memory).{0,60}</?torch_"
@@ -47,7 +56,7 @@ _TABLE: tuple[tuple[Meaning, str], ...] = (
     ),
     (
         Cause.HOST_MEMORY,
-        r"oom[-_]kill event|task \d+: Out Of Memory|[Ee]xceeded (job |step |virtual )?memory limit|Out of memory: Kill"
+        rf"{SLURMS_OOM}|Out of memory: Kill"
         r"|\[Errno 12\] Cannot allocate memory|(?<![A-Za-z])(_Array)?MemoryError\b|std::bad_alloc",
     ),
     (
@@ -63,19 +72,29 @@ _TABLE: tuple[tuple[Meaning, str], ...] = (
         r"(?i)uncorrectable (ECC|NVLink)|ECCUncorrectable|fallen off the bus|GPU is lost|CUDA error: unknown error"
         r"|NVRM: Xid \S+ (48|6[2-4]|74|79|9[245]|119|120|140)\b|Unable to determine the device handle"
         r"|CUDA-capable device\(s\) is/are busy or unavailable|CUDA unknown error"
-        r"|peer GPU memory over nvlink or a hardware error|(CUDA error|Error 802): system not yet initialized",
+        r"|peer GPU memory over nvlink or a hardware error|(CUDA error|Error 802): system not yet initialized"
+        r"|HW Exception by GPU node-\d+|reason ?: ?GPU Hang",
     ),
     (
+        Sign.NO_GPU,
+        r"No (CUDA|HIP) GPUs are available|Found no NVIDIA driver|no (CUDA|ROCm)-capable device is detected"
+        r"|only supported with GPUs, no GPUs found",
+    ),
+    (Sign.PASSING_STORAGE, r"Stale (NFS )?file handle|Cannot send after transport endpoint shutdown"),
+    (
         Cause.STORAGE,
-        r"No space left on device|Disk quota exceeded|Input/output error|Read-only file system|Stale file handle"
+        r"No space left on device|Disk quota exceeded|Input/output error|Read-only file system"
         r"|File too large|PytorchStreamWriter failed|inline_container.cc:\d+\] \. unexpected pos"
         r"|File \S.* cannot be opened",
     ),
+    # A child of multiprocessing reads such a pickle when its parent has died.
+    (Sign.VICTIM, r"spawn\.py (_pickle\.UnpicklingError: pickle data was truncated|EOFError: Ran out of input)"),
     (
         Cause.BAD_CHECKPOINT,
         r"PytorchStreamReader failed|storage has wrong (byte )?size|unexpected EOF, expected \d+ more bytes"
         r"|serialization\.py.*(EOFError|pickle data was truncated|invalid load key|Unsupported operand|\[Errno 22\])"
-        r"|EOFError: Ran out of input|Error while deserializing header|no checkpoint can be loaded",
+        r"|UnpicklingError: pickle data was truncated|EOFError: Ran out of input"
+        r"|Error while deserializing header|no checkpoint can be loaded",
     ),
     (
         Cause.NETWORK,
@@ -93,6 +112,11 @@ _TABLE: tuple[tuple[Meaning, str], ...] = (
         r"|NET/Socket : peer \S+ message truncated",
     ),
     (Sign.UNREDUCED, r"Expected to have finished reduction|Expected to mark a variable ready only once|UnfinishedStep"),
+    # When one rank times out, NCCL has every rank say so, also the slow one that the others were waiting for.
+    (
+        Sign.VICTIM,
+        r"collective timeout from (?!this local rank)|dump debug info, due to collective timeout or exception",
+    ),
     (
         Sign.TIMEOUT,
         r"collective operation timeout|Timed out waiting \d+ms|failed to pass monitoredBarrier"
@@ -100,22 +124,24 @@ _TABLE: tuple[tuple[Meaning, str], ...] = (
         r"|Timed out after \d+ seconds waiting for clients|wait timeout after \d+ms|Socket Timeout"
         r"|timed out in (blocking wait|monitoredBarrier)|NCCL (operation timed out|timeout (in|when))"
         r"|watchdog got stuck|ProcessGroupNCCL watchdog hang|Heartbeat monitor timed out"
-        r"|dump signal due to a collective timeout",
+        r"|collective timeout from this local rank",
     ),
     (
         Cause.ERROR,
         # NCCL's watchdog and the process group pass these on inside a DistBackendError, like a victim's complaint.
         r"device-side assert|illegal (memory access|instruction was)|misaligned address|unspecified launch failure"
         r"|ncclInvalid(Usage|Argument)|Duplicate GPU detected|Ranks are using the same GPU"
-        r"|Assertion `.*` failed|shapes cannot be multiplied"
+        r"|Memory access fault by GPU node|Assertion `.*` failed|shapes cannot be multiplied"
         r"|\b(ModuleNotFound|Import|Assertion|Syntax|Indentation)Error: ",
     ),
     (
         Cause.KILLED,
         r"terminated with signal SIGKILL|Signal 9 \(SIGKILL\)|exitcode: -9\b|killed by signal: (Killed|Terminated)"
-        r"|DataLoader worker \(pid\(s\) .*exited unexpectedly|terminated with code -9",
+        r"|DataLoader worker \(pid\(s\) .*exited unexpectedly|terminated with code -9"
+        r"|exits with return code = -9\b|died with <Signals\.SIGKILL",
     ),
-    (Sign.RELAYED, r"ChildFailedError|closing signal SIG|SignalException"),
+    (Sign.RELAYED, r"ChildFailedError|closing signal SIG|SignalException|exits with return code = "),
+    (Sign.RELAYED, r"(launch|accelerate_cli)\.py subprocess\.CalledProcessError"),
     (
         Sign.VICTIM,
         r"Connection (closed|reset) by (remote )?peer|gloo/transport"
@@ -126,15 +152,41 @@ _TABLE: tuple[tuple[Meaning, str], ...] = (
 )
 
 
+# What a person might say, and so what may be in a transcript, a prompt or a sample that the program prints.
+_PLAIN_WORDS = re.compile(
+    r"(?i)(?<!CUDA )(?<!HIP )(?<!XPU )out of (shared )?memory(?!: Kill)|insufficient shared memory|resource exhausted"
+    r"|fallen off the bus|GPU is lost|No space left on device|Disk quota exceeded|Input/output error|File too large"
+    r"|Read-only file system|Stale file handle|cannot be opened|address already in use|No route to host"
+    r"|Network is unreachable|Operation timed out|timed out connecting|Connection (closed|reset) by"
+    r"|illegal memory access|misaligned address|exceeded memory limit"
+)
+# These exceptions are about the program's own values, which their messages often quote.
+_ABOUT_VALUES = r"(?<!Value)(?<!Key)(?<!Type)(?<!Index)(?<!Assertion)(?<!Attribute)(?<!NotFound)"
+_REPORTS_AN_ERROR = re.compile(
+    rf"{_ABOUT_VALUES}Error[:(]|Exception:|\b(CUDA|HIP|driver) error|\b(srun|slurmstepd\S*|\]): error:|\] error: "
+    r"|\[Errno |what\(\):|NCCL WARN|NVRM|\[[EF]\d* |\bERROR\b ?[]:|-]|^[\w./-]+: (error|cannot|failed|write error)"
+    r"|enforce fail|\bgloo\b"
+)
+
+
 class Signatures:
     def __init__(self, of_the_site: Iterable[tuple[str, str]] = ()) -> None:
         known: dict[str, Meaning] = {meaning.value: meaning for kind in (Cause, Sign) for meaning in kind}
-        rows = [(known[name], pattern) for name, pattern in of_the_site] + list(_TABLE)
-        self._rows = [(meaning, re.compile(pattern)) for meaning, pattern in rows]
+        self._sites_rows = [(known[name], re.compile(pattern)) for name, pattern in of_the_site]
+        self._rows = [(meaning, re.compile(pattern)) for meaning, pattern in _TABLE]
         self._remembered = functools.lru_cache(maxsize=4096)(self._search)  # thousands of ranks print the same lines
 
     def meaning(self, text: str) -> Meaning | None:
         return self._remembered(text)
 
     def _search(self, text: str) -> Meaning | None:
-        return next((meaning for meaning, pattern in self._rows if pattern.search(text)), None)
+        if by_the_site := _first_match(self._sites_rows, text):
+            return by_the_site
+        meaning = _first_match(self._rows, text)
+        if meaning in (None, Sign.BENIGN, Sign.CAUGHT_OOM) or _REPORTS_AN_ERROR.search(text):
+            return meaning
+        return _first_match(self._rows, _PLAIN_WORDS.sub("", text))
+
+
+def _first_match(rows: Iterable[tuple[Meaning, re.Pattern[str]]], text: str) -> Meaning | None:
+    return next((meaning for meaning, pattern in rows if pattern.search(text)), None)

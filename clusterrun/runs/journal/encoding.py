@@ -13,7 +13,7 @@ from clusterrun.records.decisions import Complete, Decision, ExcludeNodes, Resta
 from clusterrun.records.events import Event
 
 _DECISIONS = {kind.action: kind for kind in (Complete, Stop, Restart, Shrink, ExcludeNodes)}
-_DECISION_FIELDS = ("action", "reason", "batch", "routes", "exclude", "skip_checkpoint")
+_DECISION_FIELDS = ("action", "reason", "batch", "routes", "exclude", "skip_checkpoint", "readmit", "advice")
 
 
 def encode(event: Event) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from clusterrun.records import events
 from clusterrun.records.attempt import Attempt
-from clusterrun.records.decisions import Action, ExcludeNodes, Restart, Shrink, Stop
+from clusterrun.records.decisions import Action, ExcludeNodes, Restart, Stop
 from clusterrun.records.events import Event
 from clusterrun.rules import lifecycle
 from clusterrun.runs.journal.encoding import decode
@@ -96,16 +96,17 @@ def _end_attempt(run: RunStatus, event: events.AttemptEnded) -> None:
     attempt.diagnosis = event.diagnosis
     attempt.outcome = event.outcome
     attempt.decision = event.decision
+    if batch := event.decision.batch:
+        run.batch_changes.append(batch.effective != run.batch.effective)
+        run.batch = batch
     match event.decision:
-        case Shrink(batch=smaller):
-            run.batch_changes.append(smaller.effective != run.batch.effective)
-            run.batch = smaller
         case ExcludeNodes(exclude=nodes):
             run.excluded_nodes += [node for node in nodes if node not in run.excluded_nodes]
         case Restart(skip_checkpoint=damaged) if damaged:
             run.bad_checkpoints.append(damaged)
-        case Stop(reason=reason):
+        case Stop(reason=reason, readmit=nodes):
             run.reason = reason
+            run.excluded_nodes = [node for node in run.excluded_nodes if node not in nodes]
 
 
 def _resume(run: RunStatus, event: events.Resumed) -> None:

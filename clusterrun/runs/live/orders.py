@@ -38,6 +38,7 @@ class Orders:
     """All that has been asked so far, so that a worker that misses one version misses nothing."""
 
     roll_call: int = 0  # answer with a fresh heartbeat that carries this number
+    inspection: int = 0  # after a hang: read the flight recorder, and the stacks of processes without a probe
     checkpoint: bool = False  # save at the next step boundary, then exit
     rescue: int = 0
     rescue_rank: int = 0

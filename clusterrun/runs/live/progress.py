@@ -30,6 +30,7 @@ class Progress:
     lost_batches: int = 0
     no_checkpoint_in_sight: bool = False  # though half of the allocation's time has passed
     memory_bytes: int = 0  # of the largest rank
+    children_bytes: int = 0  # of the rank whose loader workers and other children hold most
     gpu_memory_bytes: int = 0
     allocation_seconds_left: float | None = None
     # Since the first step, as the mean over the ranks.

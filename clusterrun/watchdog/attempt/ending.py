@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Sequence
 
 from clusterrun.backends.base import Tasks
 from clusterrun.records import events
 from clusterrun.records.attempt import Diagnosis
 from clusterrun.records.causes import Cause
+from clusterrun.records.heartbeat import Heartbeat
 from clusterrun.rules.saving import describe_rescue
 from clusterrun.runs.live.heartbeats import write_heartbeats
 from clusterrun.runs.live.orders import CANCEL_GRACE_SECONDS, Launch
@@ -41,9 +43,14 @@ class Ending:
         self._processes_ended = False
 
     def record(self, diagnosis: Diagnosis) -> None:
-        # On a full disk the job must still be ended.
-        with contextlib.suppress(OSError):
-            write_heartbeats(self._workers.attempt.snapshot, self._workers.ranks)
+        self.keep_heartbeats(self._workers.ranks)
+        self.journal_diagnosis(diagnosis)
+
+    def keep_heartbeats(self, ranks: Sequence[Heartbeat]) -> None:
+        with contextlib.suppress(OSError):  # on a full disk the job must still be ended
+            write_heartbeats(self._workers.attempt.snapshot, ranks)
+
+    def journal_diagnosis(self, diagnosis: Diagnosis) -> None:
         with contextlib.suppress(OSError):
             self._journal.record(events.Diagnosed(diagnosis))
 

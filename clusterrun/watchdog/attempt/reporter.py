@@ -119,6 +119,7 @@ class Reporter:
             lost_batches=seen.lost_batches,
             no_checkpoint_in_sight=self._watch.half_is_over() and self._saves_nothing(),
             memory_bytes=max((rank.memory_bytes for rank in ranks), default=0),
+            children_bytes=max((rank.children_bytes for rank in ranks), default=0),
             gpu_memory_bytes=max((rank.gpu_memory_bytes for rank in ranks), default=0),
             allocation_seconds_left=round(left) if math.isfinite(left) else None,
             data_ms=data_ms,

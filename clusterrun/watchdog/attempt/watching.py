@@ -20,11 +20,13 @@ from clusterrun.records.causes import Cause
 from clusterrun.records.heartbeat import Heartbeat
 from clusterrun.rules.checks.training import saves_nothing
 from clusterrun.rules.deadlines import Deadlines
+from clusterrun.rules.diagnosis.circumstances import with_circumstances
 from clusterrun.rules.diagnosis.crashes import diagnose_crash, diagnose_victims, unless_the_disk_was_full
 from clusterrun.rules.diagnosis.evidence import Evidence
 from clusterrun.rules.diagnosis.hangs import diagnose_hang
 from clusterrun.rules.diagnosis.signatures import Signatures
 from clusterrun.rules.lifecycle import LifeState
+from clusterrun.rules.memory_growth import MemoryWatch
 from clusterrun.rules.progress import measure
 from clusterrun.rules.ranks import has_left, quit_on_sigterm
 from clusterrun.rules.saving import reached_step, saved_step
@@ -38,6 +40,7 @@ from clusterrun.watchdog.attempt.checks import Checks
 from clusterrun.watchdog.attempt.divergence import DivergenceWatch
 from clusterrun.watchdog.attempt.ending import Ending
 from clusterrun.watchdog.attempt.given_checkpoint import unless_the_checkpoint_was_damaged
+from clusterrun.watchdog.attempt.inspection import inspect_hang
 from clusterrun.watchdog.attempt.reporter import Reporter
 from clusterrun.watchdog.attempt.workers import Workers
 from clusterrun.watchdog.owned_journal import OwnedJournal
@@ -47,6 +50,8 @@ _ANSWER_SECONDS = 5  # for a roll call after a crash, and for its culprit to fol
 _LAST_WORD_SECONDS = 65  # a heartbeat may take this long to show on NFS
 _LOG_BUDGET_BYTES = 16 * 2**20  # for all ranks together
 _RECENT_WORK_SECONDS = 5
+_PEERS_SECONDS = 3  # for the other ranks to show where they stand, where the diagnosis depends on that
+_WORTH_AN_INSPECTION = (Cause.HANG, Cause.RANK_MISMATCH, Cause.DATA_STALL, Cause.NETWORK)
 
 
 class LiveAttempt:
@@ -62,6 +67,10 @@ class LiveAttempt:
         self._signatures = Signatures((row.cause, row.pattern) for row in plan.site.signatures)
         self.workers = Workers(self._folder, launch.nodes, launch.tasks_per_node)
         self.ending = Ending(journal, watch, self.workers, tasks, launch, plan.job.checkpoint.timeout)
+        self._asked_for_gpus = bool(plan.job.resources.gpus_per_node)
+        self._job_log_offset = watch.log_size()  # what SLURM said of an earlier attempt explains nothing in this one
+        self._memory = MemoryWatch()
+        self._hang: tuple[Evidence, str] | None = None  # what the last one was diagnosed from
         self._told_where_to_resume = plan.job.resume is not None
         self._reporter = Reporter(self._folder, journal, watch, self._seen_to_save_nothing)
         self._checks = Checks(plan, journal, self.workers)
@@ -80,6 +89,7 @@ class LiveAttempt:
         """Returns why the attempt must end, once what can be saved is saved. None if the program has finished."""
         while True:
             ranks = self.workers.poll()
+            self._memory.observe(ranks)
             if saved_step(ranks) < reached_step(ranks):
                 self._routine_checkpoint = saved_step(ranks)
             if diverged := self._divergence.look():
@@ -97,7 +107,7 @@ class LiveAttempt:
                     return self._last_report(self._stop_after_fault(diagnosis))
                 self._leave_alone(diagnosis)
             elif diagnosis := self._look_for_hang(ranks):
-                return self._last_report(self._stop_after_fault(diagnosis))
+                return self._last_report(self._look_closer(self._stop_after_fault(diagnosis)))
             elif diagnosis := self._checks.while_running():
                 return self._last_report(self._stop_after_check(diagnosis))
             self._reporter.update(self.workers.clock.now(), self.workers.ranks, self._verdict)
@@ -105,6 +115,7 @@ class LiveAttempt:
 
     def take_over(self, attempt: Attempt) -> Diagnosis | None:
         """Like `watch`, for an attempt whose supervisor has died. Only under `via: none` may it run on."""
+        self._job_log_offset = self._allocation_watch.log_offset
         if progress := read_progress(self._folder):
             self.workers.clock.skip(progress.seconds)
             self._deadlines.forgive(self.workers.clock.now())
@@ -126,7 +137,7 @@ class LiveAttempt:
         self, earlier: Sequence[Attempt], diagnosis: Diagnosis | None, *, new_checkpoint: bool | None
     ) -> Outcome:
         now = self.workers.clock.now()
-        return measure(
+        outcome = measure(
             self.workers.ranks,
             earlier,
             diagnosis.cause if diagnosis else None,
@@ -136,6 +147,7 @@ class LiveAttempt:
             startup_seconds=self._reporter.first_step_at or 0.0,
             unsaved_seconds=self._reporter.unsaved_seconds(now),
         )
+        return replace(outcome, growth=self._memory.growth())
 
     def _succeeded(self) -> bool:
         """Exit status 0 is not enough: many programs exit with it when they are told to stop."""
@@ -184,26 +196,46 @@ class LiveAttempt:
             self.workers.order(end_children=True)
             self._deadlines.forgive(now)
             return None
-        diagnosis = diagnose_hang(self._evidence(self.workers.nodes_of(verdict.silent_tasks)), verdict.describe())
+        evidence = self._evidence(self.workers.nodes_of(verdict.silent_tasks))
+        self._hang = evidence, verdict.describe()
+        diagnosis = with_circumstances(diagnose_hang(*self._hang), evidence)
         if self._only_reports:
             self._leave_alone(diagnosis)
+            self._left_alone = self._look_closer(diagnosis)
             return None
         return diagnosis
+
+    def _look_closer(self, diagnosis: Diagnosis) -> Diagnosis:
+        """Comes after the rescue, as nothing may put that at risk."""
+        assert self._hang
+        evidence, stall = self._hang
+        if diagnosis.cause not in _WORTH_AN_INSPECTION:
+            return diagnosis
+        evidence = replace(evidence, ranks=inspect_hang(self.workers, evidence.ranks))
+        closer = with_circumstances(diagnose_hang(evidence, stall), evidence)
+        self.ending.keep_heartbeats(evidence.ranks)
+        if closer.summary != diagnosis.summary:
+            self.ending.journal_diagnosis(closer)
+        return closer
 
     def _investigate_crash(self) -> Diagnosis | None:
         """None if, once the last heartbeats are in, it turns out not to be a crash."""
         workers = self.workers
         self._await_last_heartbeats()
         give_up = workers.clock.now() + _ANSWER_SECONDS
+        patient_until = workers.clock.now() + _PEERS_SECONDS
         while not (self._succeeded() or self._interruption()):
-            if diagnosis := diagnose_crash(self._evidence(workers.unanswered())):
-                return diagnosis
-            if workers.all_ended() or self._tasks.poll() is not None or workers.clock.now() > give_up:
+            evidence = self._evidence(workers.unanswered())
+            if diagnosis := diagnose_crash(evidence):
+                if workers.clock.now() > patient_until or not _may_tell_more(diagnosis, evidence):
+                    return with_circumstances(diagnosis, evidence)
+            elif workers.all_ended() or self._tasks.poll() is not None or workers.clock.now() > give_up:
                 # What killed the workers may be about to reach us too.
                 if not workers.all_ended() and workers.wait_until(lambda: self._allocation_watch.signalled, 1):
                     return None
                 evidence = replace(self._evidence(workers.unanswered()), working=self._working_before_failure)
-                return diagnose_crash(evidence) or diagnose_victims(evidence, self._ranks_before_failure)
+                diagnosis = diagnose_crash(evidence) or diagnose_victims(evidence, self._ranks_before_failure)
+                return with_circumstances(diagnosis, evidence)
             workers.rest(_PASS_SECONDS)
             workers.poll()
         return None
@@ -231,7 +263,8 @@ class LiveAttempt:
             task: read_log(self._folder.log(task), self._signatures, mark=mark, most_bytes=share)
             for task, mark in sorted(marks.items())
         }
-        return Evidence(ranks, logs, read_log(self._folder.workers_log, self._signatures), silent=silent)
+        launcher = read_log(self._folder.workers_log, self._signatures)
+        return Evidence(ranks, logs, launcher, silent=silent, asked_for_gpus=self._asked_for_gpus)
 
     def _leave_alone(self, diagnosis: Diagnosis) -> None:
         self._left_alone = diagnosis
@@ -258,8 +291,10 @@ class LiveAttempt:
 
     def _last_report(self, diagnosis: Diagnosis | None) -> Diagnosis | None:
         """Write the final progress. A kill turns out to be SLURM's own, if its line has reached the log by now."""
-        if diagnosis and diagnosis.cause is Cause.KILLED:
-            diagnosis = self._allocation_watch.logged_ending() or diagnosis
+        if diagnosis and (diagnosis.cause is Cause.KILLED or not diagnosis.confirmed):
+            logged = self._allocation_watch.allocation.why_ended(self._job_log_offset)
+            if logged and (diagnosis.cause is Cause.KILLED or logged.cause is Cause.HOST_MEMORY):
+                diagnosis = logged
         diagnosis = self._checks.at_the_end(diagnosis)
         self._reporter.update(self.workers.clock.now(), self.workers.ranks, self._verdict, last=True)
         return diagnosis
@@ -267,3 +302,11 @@ class LiveAttempt:
     def unless_diverged(self, diagnosis: Diagnosis | None) -> Diagnosis | None:
         """For when the processes have ended: a refused save on SIGTERM, or the exit itself, may show a divergence."""
         return self._divergence.overrule(diagnosis)
+
+
+def _may_tell_more(diagnosis: Diagnosis, evidence: Evidence) -> bool:
+    """Whether a rank that is still on its way would change the diagnosis. Neither kind is followed by a restart."""
+    if diagnosis.cause is Cause.RANK_MISMATCH:
+        return any(rank.activity is Activity.EXITING or (rank.live and not rank.stack) for rank in evidence.ranks)
+    crashed_at_exit = any(rank.ran_to_its_end and rank.exit_code for rank in evidence.ranks)
+    return diagnosis.cause is Cause.ERROR and crashed_at_exit and any(rank.live for rank in evidence.ranks)

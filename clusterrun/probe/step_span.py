@@ -1,0 +1,138 @@
+"""Tells when a rank is inside a step: from its training forward pass to its optimizer's step.
+
+A rank that idles there has the step's short deadline, so a wrong yes could kill a healthy job, and a wrong no only
+delays a verdict. A forward pass therefore counts only if it is made from the very place that led to the last backward
+pass. It is seen by a hook on all modules, which is set between steps and removes itself at the first model's call.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from typing import Any, Callable
+
+from .activity import MODULE_FILE
+from .imports import after_import
+from .state import ProbeState
+
+_MOST_OTHER_CALLS = 16  # of metrics, augmentations and frozen models, before the hook gives up on this step
+
+
+class StepSpan:
+    def __init__(self, state: ProbeState, torch: Any) -> None:
+        self._state = state
+        self._torch = torch
+        self.forward_hook: Any = None
+        self._hook: Any = None  # its handle, while it is set
+        self._compiles = False
+        self._other_calls = 0
+        self._site: object = None  # the instruction that called a model since the last backward pass
+        self._training_site: object = None  # and the one before that pass
+        self._passes = 0  # backward passes since the optimizer's step
+        self._passes_in_a_step = 0
+
+    def between_passes(self) -> None:
+        """A step has ended, or a batch is being taken: what follows is a pause, until the next forward pass."""
+        self._state.slot.leave_step()
+        self._other_calls = 0
+        if self._hook is None and self._state.slot.backwards and not self._compiles:
+            self._hook = self._torch.nn.modules.module.register_module_forward_pre_hook(self.forward_hook)
+
+    def backward_ended(self) -> None:
+        self._training_site = self._site
+        self._site = None
+        self._passes += 1
+        if self._passes == self._passes_in_a_step:
+            self._state.slot.enter_step()
+        else:
+            self.between_passes()  # programs log and save between a step's micro-batches
+
+    def step_ended(self) -> None:
+        self._passes_in_a_step = self._passes
+        self._passes = 0
+        self.between_passes()
+
+    def gradients_dropped(self) -> None:
+        """After a backward pass or an OOM, that gives up the step. Before either, it is part of it."""
+        if self._site is None or self._state.slot.oom_fresh:
+            self._passes = 0
+            self._state.slot.leave_step()
+
+    def module_called(self, module: Any, frame: Any) -> None:
+        is_training = module.training and self._torch.is_grad_enabled() and _has_weights_to_train(module)
+        self._other_calls += 1
+        if is_training or self._other_calls > _MOST_OTHER_CALLS:
+            self._stop_looking()
+        if is_training:
+            self._site = _caller_of_the_module(frame)
+            if self._site == self._training_site:
+                self._state.slot.enter_step()
+
+    def compiler_is_in_use(self, *_: object) -> None:
+        """torch.compile would trace the hook, and warn of it. From here on, a step is seen from its backward pass on."""
+        self._compiles = True
+        self._stop_looking()
+
+    def _stop_looking(self) -> None:
+        hook, self._hook = self._hook, None
+        if hook is not None:
+            hook.remove()
+
+
+def install(
+    span: StepSpan, torch: Any, observe: Callable[..., None], compiling: Callable[[], bool]
+) -> list[Callable[..., Any]]:
+    """Watch for forward passes, and for steps that are skipped, as GradScaler skips some. Returns the hooks."""
+
+    def on_forward(module: Any, _inputs: Any) -> None:
+        if not compiling():
+            observe(span.module_called, module, sys._getframe(1))
+
+    span.forward_hook = on_forward
+    after_import("torch._dynamo", lambda: observe(_make_way_for_the_compiler, span, sys.modules["torch._dynamo"]))
+
+    def then_drop_the_step(owner: Any, name: str) -> Callable[..., Any]:
+        original = getattr(owner, name)
+
+        @functools.wraps(original)
+        def method(*args: Any, **kwargs: Any) -> Any:
+            result = original(*args, **kwargs)
+            if not compiling():
+                observe(span.gradients_dropped)
+            return result
+
+        setattr(owner, name, method)
+        return method
+
+    scaler = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
+    return [
+        then_drop_the_step(torch.optim.Optimizer, "zero_grad"),
+        then_drop_the_step(torch.nn.Module, "zero_grad"),
+        then_drop_the_step(scaler, "update"),
+        on_forward,
+    ]
+
+
+def _make_way_for_the_compiler(span: StepSpan, dynamo: Any) -> None:
+    if not hasattr(dynamo, "on_compile_start"):  # before torch 2.3, nothing would tell in time
+        span.compiler_is_in_use()
+        return
+    dynamo.on_compile_start(span.compiler_is_in_use)
+    original = dynamo.OptimizedModule.__init__
+
+    @functools.wraps(original)
+    def __init__(*args: Any, **kwargs: Any) -> None:
+        span.compiler_is_in_use()  # such a module warns of global hooks before it compiles anything
+        original(*args, **kwargs)
+
+    dynamo.OptimizedModule.__init__ = __init__
+
+
+def _has_weights_to_train(module: Any) -> bool:
+    return any(parameter.requires_grad for parameter in module.parameters())
+
+
+def _caller_of_the_module(frame: Any) -> object:
+    while frame.f_back and frame.f_code.co_filename.endswith(MODULE_FILE):
+        frame = frame.f_back
+    return id(frame.f_code), frame.f_lasti
