@@ -69,7 +69,7 @@ class StepSpan:
                 self._state.slot.enter_step()
 
     def compiler_is_in_use(self, *_: object) -> None:
-        """torch.compile would trace the hook, and warn of it. From here on, a step is seen from its backward pass on."""
+        """torch.compile would trace the hook and warn of it. From here on, a step is seen from its backward pass."""
         self._compiles = True
         self._stop_looking()
 
