@@ -15,7 +15,7 @@ from benchmarks.results import Figure, ratio
 from clusterrun import api
 from clusterrun.backends.local.allocation import LocalAllocation
 from clusterrun.backends.local.queue import JOB_VARIABLE
-from clusterrun.probe.activity import GRADIENT_SYNC, Activity
+from clusterrun.probe.stacks.activity import GRADIENT_SYNC, Activity
 from clusterrun.records import events
 from clusterrun.records.batch import Batch
 from clusterrun.records.causes import Cause

@@ -13,18 +13,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from benchmarks.results import Figure
-from clusterrun.probe.activity import GRADIENT_SYNC, Activity
+from clusterrun.probe.stacks.activity import GRADIENT_SYNC, Activity
 from clusterrun.records.attempt import Attempt, Diagnosis, Outcome
 from clusterrun.records.batch import Batch
 from clusterrun.records.decisions import Action, Route
 from clusterrun.records.heartbeat import Heartbeat
-from clusterrun.rules.deadlines import Deadlines, Timeouts
 from clusterrun.rules.diagnosis.crashes import diagnose_crash
 from clusterrun.rules.diagnosis.evidence import Evidence
 from clusterrun.rules.diagnosis.hangs import diagnose_hang
 from clusterrun.rules.diagnosis.log_text import examine
 from clusterrun.rules.diagnosis.signatures import Signatures
 from clusterrun.rules.recovery import Policy, Situation, decide
+from clusterrun.rules.stalls.deadlines import Deadlines, Timeouts
 from clusterrun.spec.job import WatchdogSection
 
 MINUTE, HOUR, DAY = 60, 3600, 86400

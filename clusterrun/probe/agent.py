@@ -14,10 +14,12 @@ import os
 import signal
 import sys
 
-from . import exits, hooks, sampler, sigterm
+from . import sampler, sigterm
 from . import slot as slots
-from .activity import Activity
+from .failures import exits
+from .stacks.activity import Activity
 from .state import ProbeState
+from .steps import hooks
 
 _KEY = "_clusterrun_agent_1"
 

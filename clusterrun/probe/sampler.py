@@ -11,12 +11,16 @@ import contextlib
 import threading
 import time
 
-from . import flight_recorder, groups, oom, rescue_thread, snapshots, training_loop
-from .activity import ASYNC_WAIT, AUTOGRAD_FILES, GRADIENT_SYNC, IN_STEP, MODULE_FILE, Activity, classify
-from .frames import format_stack
+from . import rescue_thread
+from .failures import oom
 from .measurements import NONE, Unfinished
+from .peers import flight_recorder, groups
 from .side_threads import SideThread
+from .stacks import snapshots
+from .stacks.activity import ASYNC_WAIT, AUTOGRAD_FILES, GRADIENT_SYNC, IN_STEP, MODULE_FILE, Activity, classify
+from .stacks.frames import format_stack
 from .state import ProbeState
+from .steps import training_loop
 
 PERIOD_SECONDS = 0.1
 _STALLED_AFTER_SAMPLES = 3  # without progress; only then are the costlier details worth gathering

@@ -10,7 +10,7 @@ import threading
 from typing import Any, Callable, Optional, Union
 
 from . import slot as slots
-from .activity import Activity
+from .stacks.activity import Activity
 
 # The number of a request from the worker, or a function that takes the reason for a failure.
 RescueRequest = Union[int, Callable[[Optional[str]], None]]
@@ -20,7 +20,7 @@ class ProbeState:
     """The clusterrun that the program imports may be of another release and uses this too, so its names stay."""
 
     def __init__(self) -> None:
-        self.last_samples: Callable[[], str] = str  # of `loaders.py`, once torch has loaded
+        self.last_samples: Callable[[], str] = str  # of `steps/loaders.py`, once torch has loaded
         self.weight_guard: Any = None  # of `divergence/guard.py`, once torch has loaded
         self._reset()
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from clusterrun.probe.activity import Activity
 from clusterrun.probe.measurements import NONE, Unfinished
+from clusterrun.probe.stacks.activity import Activity
 
 
 @dataclass(slots=True)

@@ -6,10 +6,10 @@ import itertools
 import signal
 from collections.abc import Iterable, Sequence
 
-from clusterrun.probe.activity import ASYNC_WAIT, BUFFER_SYNC, DEVICE_SYNC, GRADIENT_SYNC, Activity
 from clusterrun.probe.measurements import Unfinished
+from clusterrun.probe.stacks.activity import ASYNC_WAIT, BUFFER_SYNC, DEVICE_SYNC, GRADIENT_SYNC, Activity
 from clusterrun.records.heartbeat import Heartbeat
-from clusterrun.rules import collectives
+from clusterrun.rules.stalls import collectives
 
 _NAMELESS = (DEVICE_SYNC, ASYNC_WAIT)  # these say nothing about the collective behind them
 _PARTS_OF_A_STEP = (GRADIENT_SYNC, BUFFER_SYNC, *_NAMELESS)

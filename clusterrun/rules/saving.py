@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-from clusterrun.probe.activity import Activity
 from clusterrun.probe.measurements import NONE
+from clusterrun.probe.stacks.activity import Activity
 from clusterrun.records.heartbeat import Heartbeat
 from clusterrun.rules.ranks import has_left
 

@@ -6,8 +6,8 @@ import math
 from collections.abc import Mapping
 
 from clusterrun.records.decisions import Route
-from clusterrun.rules.deadlines import Timeouts
 from clusterrun.rules.recovery import Policy
+from clusterrun.rules.stalls.deadlines import Timeouts
 from clusterrun.runs.files import read_json, write_json
 from clusterrun.runs.layout import RunDir
 from clusterrun.spec.plan import Plan

@@ -26,8 +26,8 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from clusterrun.probe import program
+from clusterrun.probe.failures.oom import is_oom
 from clusterrun.probe.notes import tell
-from clusterrun.probe.oom import is_oom
 from clusterrun.probe.rescue.committed_step import RESCUE_SECONDS, NotRescuable
 from clusterrun.probe.rescue.sigterm import SigtermHandler
 from clusterrun.probe.settings import TrainingSettings

@@ -1,7 +1,7 @@
 """Turn the probe's slots, and what the system says about their processes, into heartbeats.
 
 Every process of the program that imports torch or clusterrun has a slot: ranks, but also launchers and helpers. The
-observer sorts them by rank, and combines each rank's as `probe/measurements.py` says. For a rank that lives, it adds
+observer sorts them by rank, and combines each rank's as `combining.py` says. For a rank that lives, it adds
 what psutil and the GPU's driver report. In the other direction, it writes the supervisor's requests into the slots.
 """
 
@@ -14,19 +14,20 @@ import os
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import psutil
 
 from clusterrun.probe import slot as slots
-from clusterrun.probe.activity import Activity
-from clusterrun.probe.frames import format_stack
-from clusterrun.probe.measurements import REPORTED, Combine, Measurement, Unfinished, When
+from clusterrun.probe.measurements import Unfinished, When
+from clusterrun.probe.stacks.activity import Activity
+from clusterrun.probe.stacks.frames import format_stack
 from clusterrun.records.heartbeat import Heartbeat
 from clusterrun.runs.live.orders import Orders
-from clusterrun.worker import gpus, stacks, tree
+from clusterrun.worker import stacks, tree
+from clusterrun.worker.combining import copy_measurements
 from clusterrun.worker.cpu_io import EffortMeter, Spinner
-from clusterrun.worker.gpu_reader import GpuReader
+from clusterrun.worker.devices import gpus
+from clusterrun.worker.devices.gpu_reader import GpuReader
 from clusterrun.worker.memory import MemoryMeter
 from clusterrun.worker.probed import Probed
 
@@ -69,7 +70,7 @@ class Observer:
             memory = self._ranks.setdefault(rank, _Rank())
             if members:
                 _copy_the_end(heartbeat, members[0])
-                _copy_measurements(heartbeat, members, When.ALWAYS)
+                copy_measurements(heartbeat, members, When.ALWAYS)
                 with contextlib.suppress(ValueError):  # there are none, or they are being written
                     heartbeat.metrics = json.loads(members[0].slot.read("metrics"))
             if running and members and members[0].alive:
@@ -145,9 +146,9 @@ class Observer:
             probed.sample_from_outside(stopped=stopped)
             heartbeat.holds_gil = not stopped
         heartbeat.activity = Activity.STOPPED if stopped else _activity(slot)
-        _copy_measurements(heartbeat, members, When.ALIVE)
+        copy_measurements(heartbeat, members, When.ALIVE)
         if stalled:
-            _copy_measurements(heartbeat, members, When.STALLED)
+            copy_measurements(heartbeat, members, When.STALLED)
             heartbeat.frozen_on_cuda = bool(slot.frozen_on_cuda) and not probed.sampler_silent
             heartbeat.gpu_spins = heartbeat.frozen_on_cuda and self._spins(probed, devices)
             self._measure_effort(memory.effort, probed, devices, spins=heartbeat.gpu_spins, alone=alone)
@@ -244,28 +245,3 @@ def _activity(slot: slots.Slot) -> Activity:
         return Activity(slot.read("activity"))
     except ValueError:  # not yet sampled, or caught in mid-write
         return Activity.OTHER
-
-
-def _copy_measurements(heartbeat: Heartbeat, members: list[Probed], when: When) -> None:
-    for measurement in REPORTED:
-        if measurement.when is when:
-            kind = type(getattr(heartbeat, measurement.name))  # the slot stores flags as integers
-            setattr(heartbeat, measurement.name, kind(_combined(measurement, members)))
-
-
-def _combined(measurement: Measurement, members: list[Probed]) -> Any:
-    def value_in(member: Probed) -> Any:
-        return member.slot.read(measurement.name) if measurement.text_bytes else getattr(member.slot, measurement.name)
-
-    match measurement.combine:
-        case Combine.SUM:
-            return sum(map(value_in, members))
-        case Combine.HIGHEST:
-            return max(map(value_in, members))
-        case Combine.TRAINER:
-            return value_in(next((member for member in members if member.slot.progress), members[0]))
-        case Combine.LINES:
-            # What follows the last newline is still being written.
-            return dict.fromkeys(line for member in members for line in value_in(member).split("\n")[:-1])
-        case _:
-            return value_in(members[0])

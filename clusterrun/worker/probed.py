@@ -11,8 +11,8 @@ from pathlib import Path
 import psutil
 
 from clusterrun.probe import slot as slots
-from clusterrun.probe.activity import Activity, classify
-from clusterrun.probe.frames import Frame, format_stack
+from clusterrun.probe.stacks.activity import Activity, classify
+from clusterrun.probe.stacks.frames import Frame, format_stack
 from clusterrun.worker import stacks, tree
 
 _SAMPLER_SILENT_SECONDS = 0.5

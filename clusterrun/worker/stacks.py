@@ -13,7 +13,7 @@ import sys
 import time
 from pathlib import Path
 
-from clusterrun.probe.frames import Frame
+from clusterrun.probe.stacks.frames import Frame
 
 _PATIENCE_SECONDS = 3
 

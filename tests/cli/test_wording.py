@@ -19,7 +19,7 @@ from clusterrun.cli.views.explanation import explain
 from clusterrun.cli.views.rank_view import rank_lines
 from clusterrun.cli.views.time_use import time_use
 from clusterrun.errors import BadInput
-from clusterrun.probe.activity import Activity
+from clusterrun.probe.stacks.activity import Activity
 from clusterrun.records import events
 from clusterrun.records.attempt import Diagnosis, Outcome
 from clusterrun.records.batch import Batch

@@ -8,7 +8,7 @@ import time
 import psutil
 import pytest
 
-from clusterrun.rules.deadlines import LEAST_STEP_SECONDS
+from clusterrun.rules.stalls.deadlines import LEAST_STEP_SECONDS
 from tests.support.user import DONE, program, story
 from tests.support.waiting import until
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from clusterrun.probe.activity import BUFFER_SYNC, GRADIENT_SYNC, Activity, classify
+from clusterrun.probe.stacks.activity import BUFFER_SYNC, GRADIENT_SYNC, Activity, classify
 
 MAIN = ("train.py", 1, "main")
 FORWARD = ("torch/nn/modules/module.py", 1, "_call_impl")

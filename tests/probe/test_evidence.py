@@ -4,9 +4,9 @@ import sys
 
 import pytest
 
-from clusterrun.probe import training_loop
 from clusterrun.probe.agent import Agent
-from clusterrun.probe.graphs import Graphs
+from clusterrun.probe.steps import training_loop
+from clusterrun.probe.steps.graphs import Graphs
 from tests.probe.programs import VERSIONS, python_of, run
 
 CATCHES_ERRORS = """

@@ -82,7 +82,7 @@ def slow_rank_hears_of_the_timeout():
     dist.barrier()
 
 
-sys.modules["_clusterrun_probe.oom"].cuda_in_use = lambda: True
+sys.modules["_clusterrun_probe.failures.oom"].cuda_in_use = lambda: True
 use_the_gpu(os.getpid())
 dist.init_process_group("gloo")
 pair = dist.new_group([0, 1])

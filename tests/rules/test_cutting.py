@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from clusterrun.probe.activity import Activity
+from clusterrun.probe.stacks.activity import Activity
 from clusterrun.records.attempt import Attempt, Diagnosis, Outcome
 from clusterrun.records.batch import Batch
 from clusterrun.records.causes import Cause

@@ -6,9 +6,9 @@ import math
 import random
 from dataclasses import dataclass, field
 
-from clusterrun.probe.activity import DEVICE_SYNC, GRADIENT_SYNC, Activity
+from clusterrun.probe.stacks.activity import DEVICE_SYNC, GRADIENT_SYNC, Activity
 from clusterrun.records.heartbeat import Heartbeat
-from clusterrun.rules.deadlines import Deadlines, Timeouts
+from clusterrun.rules.stalls.deadlines import Deadlines, Timeouts
 
 DEFAULTS = Timeouts(step=None, pause=900, startup=1800, busy=14400)
 PASSES = 150

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import pytest
 
-from clusterrun.probe.activity import DEVICE_SYNC, GRADIENT_SYNC, Activity
 from clusterrun.probe.measurements import Unfinished
+from clusterrun.probe.stacks.activity import DEVICE_SYNC, GRADIENT_SYNC, Activity
 from clusterrun.records.heartbeat import Heartbeat
-from clusterrun.rules.deadlines import Deadlines, Timeouts
+from clusterrun.rules.stalls.deadlines import Deadlines, Timeouts
 
 DEFAULTS = Timeouts(step=None, pause=900, startup=1800, busy=14400)
 WAITING = {"activity": Activity.BACKWARD, "call": GRADIENT_SYNC}

@@ -4,14 +4,15 @@ from dataclasses import replace
 
 import pytest
 
-from clusterrun.probe.activity import DEVICE_SYNC, GRADIENT_SYNC, Activity
 from clusterrun.probe.measurements import Unfinished
+from clusterrun.probe.stacks.activity import DEVICE_SYNC, GRADIENT_SYNC, Activity
 from clusterrun.records.heartbeat import Heartbeat
-from clusterrun.rules.diagnosis.crashes import diagnose_crash, diagnose_victims
+from clusterrun.rules.diagnosis.crashes import diagnose_crash
 from clusterrun.rules.diagnosis.evidence import Evidence
 from clusterrun.rules.diagnosis.hangs import diagnose_hang
 from clusterrun.rules.diagnosis.log_text import examine
 from clusterrun.rules.diagnosis.signatures import Signatures
+from clusterrun.rules.diagnosis.victims import diagnose_victims
 from clusterrun.rules.ranks import mark_device_waits, name_ranks
 from clusterrun.rules.saving import choose_rescuer, worth_waiting_for_a_commit
 

@@ -1,13 +1,13 @@
 """The program's own frames survive every shortening, and ours never show."""
 
 from clusterrun.cli.views.stack_groups import marked_frames
-from clusterrun.probe.frames import format_stack, parse_stack
+from clusterrun.probe.stacks.frames import format_stack, parse_stack
 from clusterrun.rules.diagnosis.log_text import examine
 from clusterrun.rules.diagnosis.signatures import Signatures
 from clusterrun.rules.diagnosis.tracebacks import frames_of, shorten
 
 LIBRARY = [(f"/env/lib/python3.11/site-packages/big/layer_{n}.py", n, "call") for n in range(80)]
-OURS = ("/dev/shm/clusterrun-ab-1/0/ff/probe/hooks.py", 9, "backward")
+OURS = ("/dev/shm/clusterrun-ab-1/0/ff/probe/steps/hooks.py", 9, "backward")
 OUTERMOST_FIRST = [("/home/a/train.py", 5, "<module>"), *LIBRARY[:40], ("/home/a/net.py", 7, "forward"), OURS]
 OUTERMOST_FIRST += LIBRARY[40:]
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from clusterrun import api
 from clusterrun.backends.base import AllocationState, QueuedJob
 from clusterrun.backends.errors import Refused
-from clusterrun.probe.activity import Activity
+from clusterrun.probe.stacks.activity import Activity
 from clusterrun.records.causes import Cause
 from clusterrun.records.heartbeat import Heartbeat
 from clusterrun.runs.journal.store import Journal

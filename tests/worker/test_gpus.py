@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from clusterrun.worker import amd_gpus, gpu_reader, gpus
-from clusterrun.worker.gpu_reader import GpuReader
-from clusterrun.worker.gpus import Gpu
+from clusterrun.worker.devices import amd_gpus, gpu_reader, gpus
+from clusterrun.worker.devices.gpu_reader import GpuReader
+from clusterrun.worker.devices.gpus import Gpu
 
 GIB = 2**30
 

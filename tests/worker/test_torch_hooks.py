@@ -5,8 +5,8 @@ import contextlib
 import pytest
 import torch
 
-from clusterrun.probe import oom
 from clusterrun.probe.agent import shared_agent
+from clusterrun.probe.failures import oom
 from tests.training.ranks import run
 
 ERRORS = {  # torch's class for it, and whether a smaller batch might help

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from clusterrun.cli import formatting, output
-from clusterrun.probe.activity import Activity
+from clusterrun.probe.stacks.activity import Activity
 from clusterrun.records.heartbeat import Heartbeat
 from clusterrun.records.state import State
 from clusterrun.rules.ranks import fatal_signal, mark_device_waits, place

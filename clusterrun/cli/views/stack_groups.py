@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from clusterrun.probe.frames import format_frame, is_ours, parse_stack, programs_frames
+from clusterrun.probe.stacks.frames import format_frame, is_ours, parse_stack, programs_frames
 from clusterrun.records.heartbeat import Heartbeat
 from clusterrun.rules.diagnosis.tracebacks import OWN_MARK
 from clusterrun.rules.ranks import place

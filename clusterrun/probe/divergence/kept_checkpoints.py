@@ -2,7 +2,7 @@
 
 Many programs open their checkpoint for writing, or delete the old ones, before they call torch.save. So from the first
 checkpoint on, the functions by which Python does that are wrapped. An audit hook would see more, but it would run
-Python code inside the readings of `snapshots.py`.
+Python code inside the readings of `stacks/snapshots.py`.
 """
 
 from __future__ import annotations

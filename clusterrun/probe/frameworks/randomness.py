@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..oom import cuda_in_use
+from ..failures.oom import cuda_in_use
 
 _MT19937 = "624Ii"  # the struct of NumPy's global generator: its key, and the position in that
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-from ..collectives import default_device, gather_texts
 from ..notes import tell
+from ..peers.collectives import default_device, gather_texts
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from clusterrun.probe.activity import Activity
+from clusterrun.probe.stacks.activity import Activity
 from clusterrun.records.attempt import Diagnosis
 from clusterrun.records.causes import Cause
 from clusterrun.records.heartbeat import Heartbeat

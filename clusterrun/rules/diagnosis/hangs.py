@@ -8,17 +8,17 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from clusterrun.probe.activity import Activity
+from clusterrun.probe.stacks.activity import Activity
 from clusterrun.records.attempt import Diagnosis
 from clusterrun.records.causes import Cause
 from clusterrun.records.heartbeat import Heartbeat
 from clusterrun.records.words import Wording
-from clusterrun.rules.collectives import holding_up
 from clusterrun.rules.diagnosis.blame import as_passing, blame, broken_gpu, cause_of, fresh_oom, quote, skipped_batch
 from clusterrun.rules.diagnosis.evidence import Evidence
 from clusterrun.rules.diagnosis.mismatches import describe_collectives, mismatch, ran_short
 from clusterrun.rules.diagnosis.signatures import Sign
 from clusterrun.rules.ranks import disagree, has_left, name_ranks, out_of_line, place
+from clusterrun.rules.stalls.collectives import holding_up
 
 
 def diagnose_hang(evidence: Evidence, stall: str) -> Diagnosis:

@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from clusterrun.probe.activity import ASYNC_WAIT, BUFFER_SYNC, DEVICE_SYNC, GRADIENT_SYNC, classify
-from clusterrun.probe.frames import format_frame, parse_stack, programs_line
 from clusterrun.probe.measurements import EXHAUSTED
+from clusterrun.probe.stacks.activity import ASYNC_WAIT, BUFFER_SYNC, DEVICE_SYNC, GRADIENT_SYNC, classify
+from clusterrun.probe.stacks.frames import format_frame, parse_stack, programs_line
 from clusterrun.records.attempt import Diagnosis
 from clusterrun.records.causes import Cause
 from clusterrun.records.heartbeat import Heartbeat
 from clusterrun.records.words import Wording
-from clusterrun.rules import collectives
 from clusterrun.rules.diagnosis.blame import blame, quote
 from clusterrun.rules.diagnosis.evidence import Evidence
 from clusterrun.rules.diagnosis.tracebacks import frames_of
 from clusterrun.rules.ranks import behind, has_left, name_ranks
+from clusterrun.rules.stalls import collectives
 
 _IN_ANY_STEP = (GRADIENT_SYNC, BUFFER_SYNC, DEVICE_SYNC, ASYNC_WAIT)
 

@@ -7,7 +7,7 @@ import functools
 import re
 from collections.abc import Iterable
 
-from clusterrun.probe.oom import ABSURD_SIZE
+from clusterrun.probe.failures.oom import ABSURD_SIZE
 from clusterrun.records.causes import Cause
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 
-from clusterrun.probe.frames import Frame, is_ours, programs_frames
+from clusterrun.probe.stacks.frames import Frame, is_ours, programs_frames
 
 OWN_MARK = "> "
 _FRAME = re.compile(r'^ +File "(.*)", line (\d+), in (.*)$')

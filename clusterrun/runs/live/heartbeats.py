@@ -7,8 +7,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from clusterrun.probe.activity import Activity
 from clusterrun.probe.measurements import NONE
+from clusterrun.probe.stacks.activity import Activity
 from clusterrun.records.heartbeat import Heartbeat
 from clusterrun.runs.files import read_json, write_json
 

@@ -20,7 +20,7 @@ from typing import Any, BinaryIO
 
 import torch
 
-from clusterrun.probe.oom import is_oom
+from clusterrun.probe.failures.oom import is_oom
 
 FORMAT = 1
 _DIVERGED = "diverged"

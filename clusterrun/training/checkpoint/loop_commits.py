@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from clusterrun.probe import program
-from clusterrun.probe.collectives import on_any_rank
 from clusterrun.probe.notes import tell
+from clusterrun.probe.peers.collectives import on_any_rank
 from clusterrun.probe.rescue.committed_step import CommittedStep
 from clusterrun.training.checkpoint.finite_state import FiniteState
 from clusterrun.training.checkpoint.folder import CheckpointFolder

@@ -9,8 +9,8 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from clusterrun.probe.failures.oom import is_oom
 from clusterrun.probe.notes import tell
-from clusterrun.probe.oom import is_oom
 from clusterrun.training.checkpoint import folder as checkpoint_folder
 from clusterrun.training.checkpoint.folder import CheckpointError, CheckpointFolder, NewestCheckpoint
 from clusterrun.training.checkpoint.tracked_state import TrackedState

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from clusterrun.probe.collectives import on_any_rank
+from clusterrun.probe.peers.collectives import on_any_rank
 
 
 def is_sharded(item: object) -> bool:

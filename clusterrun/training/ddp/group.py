@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from clusterrun.probe.collectives import gather_texts
+from clusterrun.probe.peers.collectives import gather_texts
 from clusterrun.probe.settings import TrainingSettings
 from clusterrun.training.checkpoint.folder import CheckpointError
 

@@ -7,14 +7,14 @@ import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from clusterrun.probe.activity import Activity
 from clusterrun.probe.measurements import NONE
+from clusterrun.probe.stacks.activity import Activity
 from clusterrun.records import events
 from clusterrun.records.heartbeat import Heartbeat
-from clusterrun.rules.deadlines import Verdict
 from clusterrun.rules.observing import observe
 from clusterrun.rules.progress import highest
 from clusterrun.rules.ranks import quit_on_sigterm
+from clusterrun.rules.stalls.deadlines import Verdict
 from clusterrun.runs.journal.status_text import LOADING_SECONDS, NO_CHECKPOINT
 from clusterrun.runs.layout import AttemptDir
 from clusterrun.runs.live.progress import Progress, write_progress

@@ -1,8 +1,8 @@
 """Watches one attempt, from the start of its workers until there is a reason to end it.
 
 Ten times a second it reads the heartbeats and asks, in this order: has the program finished, does something outside
-end it, has it crashed, does it hang? The answers come from `rules/`. This module gathers their input, and waits where
-the evidence is not all in yet. `ending.py` then saves what can be saved.
+end it, has it crashed, does it hang? The answers come from `rules/`. `investigation.py` finds the cause of a
+fault, and `ending.py` then saves what can be saved.
 """
 
 from __future__ import annotations
@@ -12,27 +12,22 @@ from dataclasses import replace
 from functools import partial
 
 from clusterrun.backends.base import Tasks
-from clusterrun.probe.activity import Activity
 from clusterrun.probe.measurements import NONE
+from clusterrun.probe.stacks.activity import Activity
 from clusterrun.records import events
 from clusterrun.records.attempt import Attempt, Diagnosis, Outcome
 from clusterrun.records.causes import Cause
 from clusterrun.records.heartbeat import Heartbeat
 from clusterrun.rules.checks.training import saves_nothing
-from clusterrun.rules.deadlines import Deadlines
-from clusterrun.rules.diagnosis.circumstances import with_circumstances
-from clusterrun.rules.diagnosis.crashes import diagnose_crash, diagnose_victims, unless_the_disk_was_full
-from clusterrun.rules.diagnosis.evidence import Evidence
-from clusterrun.rules.diagnosis.hangs import diagnose_hang
-from clusterrun.rules.diagnosis.signatures import Signatures
+from clusterrun.rules.diagnosis.crashes import unless_the_disk_was_full
 from clusterrun.rules.lifecycle import LifeState
 from clusterrun.rules.memory_growth import MemoryWatch
 from clusterrun.rules.progress import measure
 from clusterrun.rules.ranks import has_left, quit_on_sigterm
 from clusterrun.rules.saving import reached_step, saved_step
+from clusterrun.rules.stalls.deadlines import Deadlines
 from clusterrun.runs.live.orders import Launch
 from clusterrun.runs.live.progress import read_history, read_progress
-from clusterrun.runs.logs import TAIL_BYTES, read_log
 from clusterrun.runs.plans import timeouts_of
 from clusterrun.spec.plan import Plan
 from clusterrun.watchdog.allocation_watch import AllocationWatch
@@ -40,18 +35,13 @@ from clusterrun.watchdog.attempt.checks import Checks
 from clusterrun.watchdog.attempt.divergence import DivergenceWatch
 from clusterrun.watchdog.attempt.ending import Ending
 from clusterrun.watchdog.attempt.given_checkpoint import unless_the_checkpoint_was_damaged
-from clusterrun.watchdog.attempt.inspection import inspect_hang
+from clusterrun.watchdog.attempt.investigation import Investigation
 from clusterrun.watchdog.attempt.reporter import Reporter
 from clusterrun.watchdog.attempt.workers import Workers
 from clusterrun.watchdog.owned_journal import OwnedJournal
 
 _PASS_SECONDS = 0.1
-_ANSWER_SECONDS = 5  # for a roll call after a crash, and for its culprit to follow its victims out
-_LAST_WORD_SECONDS = 65  # a heartbeat may take this long to show on NFS
-_LOG_BUDGET_BYTES = 16 * 2**20  # for all ranks together
 _RECENT_WORK_SECONDS = 5
-_PEERS_SECONDS = 3  # for the other ranks to show where they stand, where the diagnosis depends on that
-_WORTH_AN_INSPECTION = (Cause.HANG, Cause.RANK_MISMATCH, Cause.DATA_STALL, Cause.NETWORK)
 
 
 class LiveAttempt:
@@ -64,13 +54,11 @@ class LiveAttempt:
         )
         self._folder = journal.run.attempt(launch.attempt)
         self._only_reports = plan.job.recovery.via == "none"
-        self._signatures = Signatures((row.cause, row.pattern) for row in plan.site.signatures)
         self.workers = Workers(self._folder, launch.nodes, launch.tasks_per_node)
         self.ending = Ending(journal, watch, self.workers, tasks, launch, plan.job.checkpoint.timeout)
-        self._asked_for_gpus = bool(plan.job.resources.gpus_per_node)
+        self._investigation = Investigation(plan, journal, watch, self._folder, self.workers, tasks)
         self._job_log_offset = watch.log_size()  # what SLURM said of an earlier attempt explains nothing in this one
         self._memory = MemoryWatch()
-        self._hang: tuple[Evidence, str] | None = None  # what the last one was diagnosed from
         self._told_where_to_resume = plan.job.resume is not None
         self._reporter = Reporter(self._folder, journal, watch, self._seen_to_save_nothing)
         self._checks = Checks(plan, journal, self.workers)
@@ -78,9 +66,6 @@ class LiveAttempt:
         self._divergence = DivergenceWatch(journal, self.workers, stops=plan.job.recovery.stops_on_nan)
         self._deadlines = Deadlines(timeouts_of(plan), self.workers.tasks, self.workers.clock.now())
         self._verdict = self._deadlines.observe(self.workers.clock.now(), [])
-        # The job as it last was with no rank failing or gone, and the ranks that were working then.
-        self._ranks_before_failure: Sequence[Heartbeat] = ()
-        self._working_before_failure: frozenset[tuple[int, int]] = frozenset()
         # The last checkpoint with a step after it, which tells a routine one from one taken on a crash or a signal.
         self._routine_checkpoint = NONE
         self._left_alone: Diagnosis | None = None  # what was diagnosed under `via: none`
@@ -99,7 +84,8 @@ class LiveAttempt:
             if planned := self._interruption():
                 return self._last_report(self._stop_as_planned(planned))
             if self._crashed():
-                if (diagnosis := self._investigate_crash()) is None:
+                diagnosis = self._investigation.crash(lambda: self._succeeded() or self._interruption())
+                if diagnosis is None:
                     continue
                 diagnosis = unless_the_disk_was_full(diagnosis, self._journal.disk_reserve.full)
                 diagnosis = self._blame_checkpoint(diagnosis, self.workers.ranks)
@@ -178,8 +164,7 @@ class LiveAttempt:
         now = self.workers.clock.now()
         self._verdict = verdict = self._deadlines.observe(now, ranks, readable=self.workers.readable)
         if not any(rank.handling or has_left(rank) for rank in ranks):
-            self._ranks_before_failure = ranks
-            self._working_before_failure = self._deadlines.worked_since(now - _RECENT_WORK_SECONDS)
+            self._investigation.remember(ranks, self._deadlines.worked_since(now - _RECENT_WORK_SECONDS))
         if verdict.roll_call:
             self.workers.order(roll_call=verdict.roll_call)
         if self._left_alone and self._left_alone.hung and verdict.stalled_seconds == 0:
@@ -196,9 +181,7 @@ class LiveAttempt:
             self.workers.order(end_children=True)
             self._deadlines.forgive(now)
             return None
-        evidence = self._evidence(self.workers.nodes_of(verdict.silent_tasks))
-        self._hang = evidence, verdict.describe()
-        diagnosis = with_circumstances(diagnose_hang(*self._hang), evidence)
+        diagnosis = self._investigation.hang(verdict)
         if self._only_reports:
             self._leave_alone(diagnosis)
             self._left_alone = self._look_closer(diagnosis)
@@ -207,64 +190,13 @@ class LiveAttempt:
 
     def _look_closer(self, diagnosis: Diagnosis) -> Diagnosis:
         """Comes after the rescue, as nothing may put that at risk."""
-        assert self._hang
-        evidence, stall = self._hang
-        if diagnosis.cause not in _WORTH_AN_INSPECTION:
+        if (found := self._investigation.closer_look(diagnosis)) is None:
             return diagnosis
-        evidence = replace(evidence, ranks=inspect_hang(self.workers, evidence.ranks))
-        closer = with_circumstances(diagnose_hang(evidence, stall), evidence)
-        self.ending.keep_heartbeats(evidence.ranks)
+        closer, heartbeats = found
+        self.ending.keep_heartbeats(heartbeats)
         if closer.summary != diagnosis.summary:
             self.ending.journal_diagnosis(closer)
         return closer
-
-    def _investigate_crash(self) -> Diagnosis | None:
-        """None if, once the last heartbeats are in, it turns out not to be a crash."""
-        workers = self.workers
-        self._await_last_heartbeats()
-        give_up = workers.clock.now() + _ANSWER_SECONDS
-        patient_until = workers.clock.now() + _PEERS_SECONDS
-        while not (self._succeeded() or self._interruption()):
-            evidence = self._evidence(workers.unanswered())
-            if diagnosis := diagnose_crash(evidence):
-                if workers.clock.now() > patient_until or not _may_tell_more(diagnosis, evidence):
-                    return with_circumstances(diagnosis, evidence)
-            elif workers.all_ended() or self._tasks.poll() is not None or workers.clock.now() > give_up:
-                # What killed the workers may be about to reach us too.
-                if not workers.all_ended() and workers.wait_until(lambda: self._allocation_watch.signalled, 1):
-                    return None
-                evidence = replace(self._evidence(workers.unanswered()), working=self._working_before_failure)
-                diagnosis = diagnose_crash(evidence) or diagnose_victims(evidence, self._ranks_before_failure)
-                return with_circumstances(diagnosis, evidence)
-            workers.rest(_PASS_SECONDS)
-            workers.poll()
-        return None
-
-    def _await_last_heartbeats(self) -> None:
-        workers = self.workers
-        self._journal.disk_reserve.check()
-        workers.order(roll_call=workers.orders.roll_call + 1)
-        exit_status = self._tasks.poll()
-        if exit_status is None:
-            workers.wait_until(lambda: not workers.unanswered() or self._tasks.poll() is not None, _ANSWER_SECONDS)
-        elif exit_status == 0 and not self._journal.disk_reserve.full and self._folder.launch.exists():
-            # The workers exited normally, so their last heartbeats are written, and only slow to show.
-            workers.wait_until(workers.all_ended, _LAST_WORD_SECONDS)
-        else:
-            workers.wait_until(workers.all_ended, 0.5)
-
-    def _evidence(self, silent: dict[int, str]) -> Evidence:
-        ranks = self.workers.ranks
-        marks: dict[int, int] = {}  # where several ranks share a log, the earliest
-        for rank in ranks:
-            marks[rank.task] = min(rank.log_mark, marks.get(rank.task, rank.log_mark))
-        share = max(4096, min(TAIL_BYTES, _LOG_BUDGET_BYTES // self.workers.tasks))
-        logs = {
-            task: read_log(self._folder.log(task), self._signatures, mark=mark, most_bytes=share)
-            for task, mark in sorted(marks.items())
-        }
-        launcher = read_log(self._folder.workers_log, self._signatures)
-        return Evidence(ranks, logs, launcher, silent=silent, asked_for_gpus=self._asked_for_gpus)
 
     def _leave_alone(self, diagnosis: Diagnosis) -> None:
         self._left_alone = diagnosis
@@ -302,11 +234,3 @@ class LiveAttempt:
     def unless_diverged(self, diagnosis: Diagnosis | None) -> Diagnosis | None:
         """For when the processes have ended: a refused save on SIGTERM, or the exit itself, may show a divergence."""
         return self._divergence.overrule(diagnosis)
-
-
-def _may_tell_more(diagnosis: Diagnosis, evidence: Evidence) -> bool:
-    """Whether a rank that is still on its way would change the diagnosis. Neither kind is followed by a restart."""
-    if diagnosis.cause is Cause.RANK_MISMATCH:
-        return any(rank.activity is Activity.EXITING or (rank.live and not rank.stack) for rank in evidence.ranks)
-    crashed_at_exit = any(rank.ran_to_its_end and rank.exit_code for rank in evidence.ranks)
-    return diagnosis.cause is Cause.ERROR and crashed_at_exit and any(rank.live for rank in evidence.ranks)

@@ -11,12 +11,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from clusterrun.probe.activity import IN_STEP, Activity
 from clusterrun.probe.durations import format_duration
+from clusterrun.probe.stacks.activity import IN_STEP, Activity
 from clusterrun.records.heartbeat import Heartbeat
-from clusterrun.rules.patience import Key, Limit, Patience, is_stuck_in_an_oom
-from clusterrun.rules.patience import Timeouts as Timeouts
-from clusterrun.rules.roll_call import RollCall
+from clusterrun.rules.stalls.patience import Key, Limit, Patience, is_stuck_in_an_oom
+from clusterrun.rules.stalls.patience import Timeouts as Timeouts
+from clusterrun.rules.stalls.roll_call import RollCall
 
 LEAST_STEP_SECONDS = 60
 LEAST_AFTER_OOM_SECONDS = 10

@@ -11,9 +11,9 @@ import functools
 import sys
 from typing import Any, Callable
 
-from .activity import MODULE_FILE
-from .imports import after_import
-from .state import ProbeState
+from ..imports import after_import
+from ..stacks.activity import MODULE_FILE
+from ..state import ProbeState
 
 _MOST_OTHER_CALLS = 16  # of metrics, augmentations and frozen models, before the hook gives up on this step
 

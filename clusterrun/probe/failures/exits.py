@@ -10,9 +10,9 @@ import sys
 import traceback
 from typing import Any, Iterable
 
-from . import training_loop
-from .frames import Frame, format_stack
-from .state import ProbeState
+from ..stacks.frames import Frame, format_stack
+from ..state import ProbeState
+from ..steps import training_loop
 
 
 def watch(state: ProbeState) -> None:

@@ -7,9 +7,9 @@ import pickle
 import sys
 from typing import Any
 
-from .frames import programs_line
+from ..measurements import Unfinished
+from ..stacks.frames import programs_line
 from .groups import NAME_CHARACTERS
-from .measurements import Unfinished
 
 _NCCL = "_dump_nccl_trace"
 _OTHER_BACKENDS = "_dump_fr_trace"

@@ -11,15 +11,17 @@ import sys
 import threading
 from typing import Any, Callable
 
-from . import groups, oom, step_span, training_loop
-from .divergence import guard
+from ..divergence import guard
+from ..failures import oom
+from ..imports import after_import
+from ..peers import groups
+from ..restarts import checkpoint_files
+from ..restarts.batches import BatchMeter
+from ..restarts.first_step import FirstStep
+from ..state import ProbeState
+from . import step_span, training_loop
 from .graphs import Graphs
-from .imports import after_import
 from .loaders import Loaders
-from .restarts import checkpoint_files
-from .restarts.batches import BatchMeter
-from .restarts.first_step import FirstStep
-from .state import ProbeState
 
 
 def install_when_torch_loads(state: ProbeState) -> None:

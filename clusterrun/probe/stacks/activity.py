@@ -43,7 +43,7 @@ _COMPILER_FILES = (
     "triton/compiler/compiler.py",
     "numba/core/compiler.py",
 )
-_WAIT_FILE = "/probe/groups.py"
+_WAIT_FILE = "/probe/peers/groups.py"
 _PICKLING = ("_object_to_tensor", "_tensor_to_object")  # a collective of objects does this on its own rank
 _LOADER_FILE = "torch/utils/data/dataloader.py"
 _TELLING_FILES = (*_COLLECTIVE_FILES, *_DDP_FILES, *_COMPILER_FILES, _LOADER_FILE)

@@ -7,9 +7,9 @@ import re
 import sys
 from typing import Any, Callable
 
+from ..stacks.snapshots import SEEN_MARK
+from ..state import ProbeState
 from . import new_errors
-from .snapshots import SEEN_MARK
-from .state import ProbeState
 
 _WORDS = re.compile(
     r"(?i)\b(CUDA|HIP|XPU|MPS backend|error:|failure \d+) '?out of memory|^out of memory|can't allocate memory"

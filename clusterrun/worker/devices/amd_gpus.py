@@ -6,7 +6,7 @@ import contextlib
 import re
 from pathlib import Path
 
-from clusterrun.worker.gpus import Gpu
+from clusterrun.worker.devices.gpus import Gpu
 
 SYSFS = Path("/sys")
 

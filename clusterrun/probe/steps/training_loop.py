@@ -12,7 +12,7 @@ import sys
 from types import CodeType
 from typing import Any, NamedTuple, Sequence, Tuple
 
-from .frames import Frame
+from ..stacks.frames import Frame
 
 Call = Tuple[CodeType, int]  # a function's code, and the offset of the instruction that it is at
 

@@ -8,7 +8,7 @@ import sys
 import time
 from typing import Any, Callable
 
-from .state import ProbeState, default_group
+from ..state import ProbeState, default_group
 
 _GROUP_WAIT_SECONDS = 2
 NAME_CHARACTERS = 10  # a group's name is a small number, or a long hash

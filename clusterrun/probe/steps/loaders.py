@@ -11,8 +11,8 @@ import functools
 import weakref
 from typing import Any, Callable
 
-from .measurements import EXHAUSTED
-from .state import ProbeState
+from ..measurements import EXHAUSTED
+from ..state import ProbeState
 
 _MOST_PREFETCHED = 256
 _MOST_SAMPLES_NAMED = 64

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from clusterrun.worker.gpus import Gpu
+from clusterrun.worker.devices.gpus import Gpu
 
 
 class NvidiaDriver:

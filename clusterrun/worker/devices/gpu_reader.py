@@ -9,9 +9,9 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from clusterrun.worker.amd_gpus import AmdDriver
-from clusterrun.worker.gpus import Gpu
-from clusterrun.worker.nvidia_gpus import NvidiaDriver
+from clusterrun.worker.devices.amd_gpus import AmdDriver
+from clusterrun.worker.devices.gpus import Gpu
+from clusterrun.worker.devices.nvidia_gpus import NvidiaDriver
 
 _FIRST_ANSWER_SECONDS = 10.0  # a driver that is not kept loaded starts each GPU first
 _ANSWER_SECONDS = 0.25

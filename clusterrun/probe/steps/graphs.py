@@ -6,7 +6,7 @@ import functools
 import weakref
 from typing import Any, Callable
 
-from .state import ProbeState
+from ..state import ProbeState
 
 
 class Graphs:

@@ -6,11 +6,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from clusterrun.probe.activity import DEVICE_SYNC, GRADIENT_SYNC, IN_STEP, Activity
 from clusterrun.probe.measurements import Unfinished
+from clusterrun.probe.stacks.activity import DEVICE_SYNC, GRADIENT_SYNC, IN_STEP, Activity
 from clusterrun.records.heartbeat import Heartbeat
-from clusterrun.rules import collectives
 from clusterrun.rules.ranks import disagree, extra_ooms
+from clusterrun.rules.stalls import collectives
 
 Key = tuple[int, int]
 _MOVE_NO_DATA = ("barrier", "monitored_barrier")

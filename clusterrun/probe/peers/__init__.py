@@ -1,0 +1,1 @@
+"""A rank and its peers: which collectives it has entered, and the few that clusterrun makes itself."""
