@@ -79,6 +79,7 @@ def pauses_after_a_step_that_overflowed():
         scaler.step(optimizer)
         scaler.update()
     wait()
+    optimizer.zero_grad()
 
 
 def bypasses_the_backward_hook():
