@@ -9,6 +9,7 @@ first of them made.
 from __future__ import annotations
 
 import atexit
+import ctypes
 import faulthandler
 import os
 import signal
@@ -22,6 +23,7 @@ from .state import ProbeState
 from .steps import hooks
 
 _KEY = "_clusterrun_agent_1"
+_CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT)
 
 
 class Agent(ProbeState):
@@ -67,7 +69,7 @@ class Agent(ProbeState):
         faulthandler.register(number, dump, all_threads=False)
         self.slot.dump_signal = number
         # A crash in C++ leaves no traceback. It may come on any thread, and by then all are past changing.
-        if not faulthandler.is_enabled():
+        if not any(map(_has_a_handler, _CRASHES)):
             faulthandler.enable(dump, all_threads=True)
 
     def _before_teardown(self) -> None:
@@ -78,6 +80,12 @@ class Agent(ProbeState):
             self.slot.write("activity", Activity.EXITING.value)
             self.slot.write("call", "")
             exits.before_teardown(self)
+
+
+def _has_a_handler(number: int) -> bool:
+    """Also one in native code, which `signal.getsignal` does not know of. A JVM handles SIGSEGV in its normal work."""
+    get_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
+    return bool(get_handler(number))
 
 
 def shared_agent() -> Agent:

@@ -152,6 +152,8 @@ STORED = (
     Measurement("exit_progress_plus_one"),  # `progress` at `exit_stack`
     Measurement("exit_stack", text_bytes=4096),  # of an exit with a bad status, or of a crash
     Measurement("exit_message", text_bytes=256),  # where that status was a text
+    Measurement("exited_in_a_handler"),  # of an exception
+    Measurement("first_pass_ms", Combine.HIGHEST),  # the longest from a forward pass in a new place to its backward
 )
 
 

@@ -155,6 +155,8 @@ class _Sampler:
 
     def look_at_place(self, stack: snapshots.Stack, activity: Activity) -> None:
         state = self.state
+        if activity is Activity.STEP and training_loop.has_left_the_innermost(state.training_calls, stack.frames):
+            state.slot.leave_step()  # it broke off after a forward pass
         if activity is not Activity.EXITING and not state.finalising:
             in_a_loop = activity in IN_STEP and state.slot.in_step
             state.slot.left_loop = not in_a_loop and training_loop.has_left(state.training_calls, stack.frames)

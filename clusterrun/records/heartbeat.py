@@ -39,6 +39,7 @@ class Heartbeat:
     steps: int = 0
     phase_changes: int = 0
     backwards_begun: int = 0
+    first_pass_ms: int = 0  # how long a pass took before the probe knew its forward pass as a step's beginning
     batches: int = 0
 
     # Loaders. `probe/measurements.py` says more.
@@ -90,6 +91,7 @@ class Heartbeat:
     ran_to_its_end: bool = False  # with no exception and no bad status; only the teardown was left
     exit_stack: str = ""  # where it exited with a bad status, or crashed
     exit_message: str = ""
+    exited_in_a_handler: bool = False  # of an exception
     exit_code: int | None = None  # of the task's command
     terminated: bool = False  # the worker got SIGTERM
     steps_since_sigterm: int = NONE  # NONE unless the program itself handled a SIGTERM from another process

@@ -18,6 +18,8 @@ from clusterrun.rules.memory_growth import describe_growth
 
 _FEWEST_STEPS_OF_A_LEAK = 8  # two smaller counts are often alike by chance
 _SAME_COUNT_WITHIN = 0.15
+_FEWEST_STEPS_OF_A_CURE = 100
+_LONGER_AFTER_A_CURE = 10
 _SCALED = 0.7  # a shrink at least halves the batch, so an allocation that depends on it falls below this
 _SHRINKS_TO_EXTRAPOLATE = 2
 _MOST_EXCLUSIONS_IN_VAIN = 2
@@ -37,7 +39,7 @@ def about_memory(now: Attempt, earlier: Sequence[Attempt], least_size: int) -> R
             return _before_any_batch(now, failures)
         case Stage.VALIDATION:
             return _in_validation(now, failures)
-    return _leak(now, failures) or _hopeless_sample(now, failures, least_size)
+    return _leak(now, failures, least_size) or _hopeless_sample(now, failures, least_size)
 
 
 def same_step_again(now: Attempt, earlier: Sequence[Attempt]) -> str:
@@ -56,6 +58,13 @@ def guesses(earlier: Sequence[Attempt]) -> list[Attempt]:
     """The unexplained hangs for which the batch is now smaller, oldest first."""
     changes = [attempt for attempt in earlier if attempt.decision and attempt.decision.batch]
     return _shrinks(changes, lambda attempt: attempt.cause is Cause.HANG)
+
+
+def guess_has_held(guess: Attempt, attempts: Sequence[Attempt]) -> bool:
+    """Whether the run has gone on far longer at the smaller batch than it ever did before. Then the shrink did help."""
+    before = max(each.outcome.steps for each in attempts[: attempts.index(guess) + 1])
+    since = max(each.outcome.steps for each in attempts[attempts.index(guess) + 1 :])
+    return since >= max(_FEWEST_STEPS_OF_A_CURE, _LONGER_AFTER_A_CURE * before)
 
 
 def fault_follows_the_job(now: Attempt, earlier: Sequence[Attempt]) -> Stop | None:
@@ -102,7 +111,7 @@ def _in_validation(now: Attempt, failures: Sequence[Attempt]) -> Stop | None:
     )
 
 
-def _leak(now: Attempt, failures: Sequence[Attempt]) -> Restart | Stop | None:
+def _leak(now: Attempt, failures: Sequence[Attempt], least_size: int) -> Restart | Stop | None:
     """A leak fails after as many steps wherever the attempt began. One bad sample fails at the same place."""
     growth = _growth(now)
     # A GPU's cache grows without any leak too, as longer batches come. So alone, only the host's growth counts.
@@ -110,6 +119,8 @@ def _leak(now: Attempt, failures: Sequence[Attempt]) -> Restart | Stop | None:
     last = failures[-1] if failures and _ran_out(failures[-1]) else None
     as_many_steps = last is not None and _after_as_many_steps(last, now)
     tried = _shrinks(failures, lambda each: _ran_out(each) and _after_as_many_steps(each, now))
+    if _on_a_gpu(now) and not growth and len(tried) == 1 and (_size(now) or 0) // 2 >= least_size:
+        return None  # long batches may come that evenly by chance; a third time will tell
     seen = [describe_growth(each) for each in growth]
     if as_many_steps:
         seen.append(f"memory ran out after about {now.outcome.steps} steps again{', at a smaller batch' * bool(tried)}")
@@ -128,7 +139,7 @@ def _leak(now: Attempt, failures: Sequence[Attempt]) -> Restart | Stop | None:
 def _hopeless_sample(now: Attempt, failures: Sequence[Attempt], least_size: int) -> Stop | None:
     """Where the allocation falls with the batch, it tells what the smallest batch would ask for."""
     tried = _shrinks(failures, lambda each: _at_the_same_step(each, now))
-    size = now.batch.size if now.batch.parts == 1 else now.outcome.observed.batches.samples
+    size = _size(now)
     if len(tried) < _SHRINKS_TO_EXTRAPOLATE or not (size and now.diagnosis and _asked(now)):
         return None
     if any(_asked(after) > _SCALED * _asked(before) for before, after in itertools.pairwise([*tried, now])):
@@ -202,9 +213,17 @@ def _suspects(attempts: Sequence[Attempt]) -> str:
 
 def _growth(attempt: Attempt) -> list[MemoryGrowth]:
     """Of the kind of memory that ran out."""
+    return [each for each in attempt.outcome.growth if (each.holder == "gpu") == _on_a_gpu(attempt)]
+
+
+def _on_a_gpu(attempt: Attempt) -> bool:
     diagnosis = attempt.diagnosis
-    on_a_gpu = diagnosis is not None and diagnosis.cause is Cause.OUT_OF_MEMORY and not diagnosis.shortage.on_the_host
-    return [each for each in attempt.outcome.growth if (each.holder == "gpu") == on_a_gpu]
+    return diagnosis is not None and diagnosis.cause is Cause.OUT_OF_MEMORY and not diagnosis.shortage.on_the_host
+
+
+def _size(attempt: Attempt) -> int | None:
+    """How many samples go through the model at once."""
+    return attempt.batch.size if attempt.batch.parts == 1 else attempt.outcome.observed.batches.samples
 
 
 def _ran_out(attempt: Attempt) -> bool:

@@ -170,7 +170,7 @@ def _for_a_hang(situation: Situation, policy: Policy) -> Retry | Stop:
             back = standing[0].batch
             reason = f"it hangs at every size, and {decision.reason}; {hindsight.back_to(back)}"
             return Stop(f"{reason}, and recovery.on_hang=restart would retry instead", batch=back)
-    if standing:
+    if standing and not hindsight.guess_has_held(standing[-1], [*situation.earlier, situation.attempt]):
         back = standing[0].batch
         return Restart(f"the shrink did not prevent a hang, so {hindsight.back_to(back)}", batch=back)
     return _UNCHANGED

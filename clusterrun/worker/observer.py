@@ -157,7 +157,7 @@ class Observer:
         _copy_effort(heartbeat, memory.effort)
         self._inspect(heartbeat, memory, probed)
 
-        call = slot.read("call")
+        call = "" if heartbeat.activity is Activity.UNSEEN else slot.read("call")  # the probe has stood aside
         if not stopped and not heartbeat.holds_gil and (slot.world_size > 1 or call == "init_process_group"):
             heartbeat.call = call
         memory.gpus |= {gpu.index for gpu in devices if slot.pid in dict(gpu.bytes_by_pid)}
@@ -231,6 +231,7 @@ def _copy_the_end(heartbeat: Heartbeat, main: Probed) -> None:
     if main.slot.exited_in_this_step:  # else the program caught its own exit, and went on
         heartbeat.exit_stack = main.slot.read("exit_stack")
         heartbeat.exit_message = main.slot.read("exit_message")
+        heartbeat.exited_in_a_handler = bool(main.slot.exited_in_a_handler)
     if main.slot.ooms:
         heartbeat.host_bytes = _host_bytes()
 

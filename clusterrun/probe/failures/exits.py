@@ -19,7 +19,7 @@ def watch(state: ProbeState) -> None:
     """A `raise SystemExit` passes through none of these, and leaves no line."""
     for owner, name in ((sys, "exit"), (os, "_exit"), (builtins, "exit"), (builtins, "quit")):
         if hasattr(owner, name):
-            _note_calls(state, owner, name)
+            setattr(owner, name, _NotedExit(state, owner, name))
 
 
 def before_teardown(state: ProbeState) -> None:
@@ -32,22 +32,30 @@ def before_teardown(state: ProbeState) -> None:
         slot.left_loop = training_loop.has_left(state.training_calls, stack)
 
 
-def _note_calls(state: ProbeState, owner: Any, name: str) -> None:
-    original = getattr(owner, name)
+class _NotedExit:
+    """Takes the place of an exit function. Like that one, and unlike a function of ours, it is never bound."""
 
-    @functools.wraps(original, updated=())
-    def exit_and_note(*args: Any, **kwargs: Any) -> Any:
+    def __init__(self, state: ProbeState, owner: Any, name: str) -> None:
+        self._state = state
+        self._name = name
+        self._original = getattr(owner, name)
+        functools.update_wrapper(self, self._original, updated=())
+        self.__module__ = owner.__name__
+
+    def __reduce__(self) -> str:
+        return self._name  # pickle looks it up in its module
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
         status = next(iter((*args, *kwargs.values())), None)
+        slot = self._state.slot
         # The first call counts. multiprocessing and others catch it, and exit again with the same status.
         with contextlib.suppress(Exception):
-            if status and not state.slot.exited_in_this_step:
-                state.slot.write("exit_stack", format_stack(_frames(traceback.walk_stack(sys._getframe(1)))))
-                state.slot.write("exit_message", " ".join(status.split()) if isinstance(status, str) else "")
-                state.slot.exit_progress_plus_one = state.slot.progress + 1
-        return original(*args, **kwargs)
-
-    exit_and_note.__module__, exit_and_note.__qualname__ = owner.__name__, name  # so that pickle finds it
-    setattr(owner, name, exit_and_note)
+            if status and not slot.exited_in_this_step:
+                slot.write("exit_stack", format_stack(_frames(traceback.walk_stack(sys._getframe(1)))))
+                slot.write("exit_message", " ".join(status.split()) if isinstance(status, str) else "")
+                slot.exited_in_a_handler = sys.exc_info()[1] is not None
+                slot.exit_progress_plus_one = slot.progress + 1
+        return self._original(*args, **kwargs)
 
 
 def _frames(walk: Iterable[tuple[Any, int]]) -> list[Frame]:

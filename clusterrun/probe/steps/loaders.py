@@ -90,13 +90,10 @@ class Loaders:
 
     def last_samples(self) -> str:
         """The last batch's places in its data set, as far as they are plain numbers."""
-        indices = self._indices if isinstance(self._indices, (list, tuple)) else [self._indices]
-        if len(indices) > _MOST_SAMPLES_NAMED or not all(type(index) is int for index in indices):
-            return ""
-        return " ".join(map(str, indices))
+        return " ".join(map(str, self._indices or ()))
 
     def _note_indices(self, iterator: Any, indices: Any) -> None:
-        self._pass_of(iterator).coming.append(indices)
+        self._pass_of(iterator).coming.append(_as_places(indices))
 
     def _pass_of(self, iterator: Any) -> _Pass:
         found = self._passes.get(iterator)
@@ -110,6 +107,13 @@ class Loaders:
         ahead = getattr(iterator, "_send_idx", 0) - getattr(iterator, "_rcvd_idx", 0)
         is_known = getattr(iterator, "_in_order", True) and ahead < len(this.coming)
         return this.coming[-1 - ahead] if is_known else None
+
+
+def _as_places(drawn: Any) -> tuple[int, ...]:
+    """Empty unless they are a few plain numbers. Some samplers yield the data itself, which must not be kept alive."""
+    indices = drawn if type(drawn) in (list, tuple) else [drawn]
+    are_places = len(indices) <= _MOST_SAMPLES_NAMED and set(map(type, indices)) == {int}
+    return tuple(indices) if are_places else ()
 
 
 def _length_of(iterator: Any) -> int:

@@ -9,10 +9,10 @@ from __future__ import annotations
 
 import functools
 import sys
+import time
 from typing import Any, Callable
 
 from ..imports import after_import
-from ..stacks.activity import MODULE_FILE
 from ..state import ProbeState
 
 _MOST_OTHER_CALLS = 16  # of metrics, augmentations and frozen models, before the hook gives up on this step
@@ -26,8 +26,10 @@ class StepSpan:
         self._hook: Any = None  # its handle, while it is set
         self._compiles = False
         self._other_calls = 0
-        self._site: object = None  # the instruction that called a model since the last backward pass
-        self._training_site: object = None  # and the one before that pass
+        self._site: object = None  # from where a model was called since the last backward pass
+        self._training_site: object = None  # and before that pass
+        self._called_at = 0.0
+        self._first_pass_ms = 0  # from `_training_site`, when that was new, to the end of its backward pass
         self._passes = 0  # backward passes since the optimizer's step
         self._passes_in_a_step = 0
 
@@ -39,6 +41,8 @@ class StepSpan:
             self._hook = self._torch.nn.modules.module.register_module_forward_pre_hook(self.forward_hook)
 
     def backward_ended(self) -> None:
+        if self._site is not None and self._site != self._training_site:
+            self._first_pass_ms = round(1000 * (time.monotonic() - self._called_at))
         self._training_site = self._site
         self._site = None
         self._passes += 1
@@ -64,9 +68,17 @@ class StepSpan:
         if is_training or self._other_calls > _MOST_OTHER_CALLS:
             self._stop_looking()
         if is_training:
-            self._site = _caller_of_the_module(frame)
-            if self._site == self._training_site:
-                self._state.slot.enter_step()
+            self._training_pass_begins(_way_to(frame))
+
+    def _training_pass_begins(self, site: object) -> None:
+        self._site = site
+        if site != self._training_site:
+            self._called_at = time.monotonic()
+            return
+        # The first pass from here was not known to be in a step, so the deadline has not learned from it.
+        slot = self._state.slot
+        slot.first_pass_ms = max(slot.first_pass_ms, self._first_pass_ms)
+        slot.enter_step()
 
     def compiler_is_in_use(self, *_: object) -> None:
         """torch.compile would trace the hook and warn of it. From here on, a step is seen from its backward pass."""
@@ -132,7 +144,10 @@ def _has_weights_to_train(module: Any) -> bool:
     return any(parameter.requires_grad for parameter in module.parameters())
 
 
-def _caller_of_the_module(frame: Any) -> object:
-    while frame.f_back and frame.f_code.co_filename.endswith(MODULE_FILE):
+def _way_to(frame: Any) -> object:
+    """Every call that leads to `frame`. A program often evaluates through the very function in which it trains."""
+    calls = []
+    while frame is not None:
+        calls.append((id(frame.f_code), frame.f_lasti))
         frame = frame.f_back
-    return id(frame.f_code), frame.f_lasti
+    return calls

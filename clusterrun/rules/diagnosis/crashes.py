@@ -41,6 +41,7 @@ _BY_PRIORITY: list[Meaning] = list(FAULTS)
 _BY_PRIORITY.insert(FAULTS.index(Cause.ERROR) + 1, Sign.UNREDUCED)
 _BY_PRIORITY.insert(_BY_PRIORITY.index(Cause.STORAGE) + 1, Sign.PASSING_STORAGE)
 _BY_PRIORITY.insert(_BY_PRIORITY.index(Cause.HARDWARE) + 1, Sign.NO_GPU)
+_NEVER_SURVIVED = (Cause.HARDWARE, Sign.TIMEOUT, Sign.VICTIM)
 _FAILED_LAUNCH = re.compile(r"Task launch for \S+ failed on node ([^\s:]+)")
 _SLURMS_OOM = re.compile(SLURMS_OOM)
 
@@ -95,12 +96,13 @@ def _own_faults(evidence: Evidence) -> dict[int, Incident]:
 
 
 def _exited_for_its_own_reason(rank: Heartbeat, log: LogDigest) -> bool:
-    """Whether the rank called `exit`, and its log does not end in an error. An earlier one, it survived."""
+    """Whether the rank called `exit`, and not over an error in its log. One that it went on from, it survived."""
     if not rank.exit_stack or fatal_signal(rank.exit_code) or not programs_frames(parse_stack(rank.exit_stack)):
         return False
-    last_line = log.last_lines.rpartition("\n")[2]
     telling = [each for each in log.incidents if each.meaning not in (Sign.RELAYED, Sign.CAUGHT_OOM)]
-    return not any(each.traceback or each.line in last_line for each in telling)
+    if telling and rank.exited_in_a_handler:
+        return False
+    return not any(each.traceback or each.meaning in _NEVER_SURVIVED or each.line in log.last_words for each in telling)
 
 
 def _how_it_ended(rank: Heartbeat) -> str:
@@ -129,6 +131,8 @@ def _crash_at_exit(evidence: Evidence) -> Diagnosis | None:
     crashed = [rank for rank in evidence.ranks if fatal_signal(rank.exit_code) not in (None, *_FROM_OUTSIDE)]
     if not crashed or not all(rank.ran_to_its_end for rank in evidence.ranks):
         return None
+    if any(_may_have_given_up(rank, evidence.log(rank)) for rank in evidence.ranks):
+        return None
     killer = fatal_signal(crashed[0].exit_code)
     assert killer
     found = blame(
@@ -142,11 +146,19 @@ def _crash_at_exit(evidence: Evidence) -> Diagnosis | None:
     return replace(found, stop_reason="the program had done its work, and crashed only while it exited")
 
 
+def _may_have_given_up(rank: Heartbeat, log: LogDigest) -> bool:
+    """To the probe, a `raise SystemExit(1)` looks like the program's end."""
+    has_failed = rank.oom_fresh or (log.fault is not None and bool(log.fault.traceback))
+    return has_failed or rank.position < rank.total_position
+
+
 def _host_memory(evidence: Evidence, faults: dict[int, Incident]) -> Diagnosis | None:
     """Kills that SLURM or the cgroup's count puts down to a lack of memory."""
     kills = {task: fault for task, fault in faults.items() if fault.meaning is Cause.KILLED}
     killed = [rank for task, fault in kills.items() for rank in evidence.authors(task, fault)]
-    in_the_ranks_logs = (each for log in evidence.logs.values() for each in log.incidents)
+    in_the_ranks_logs = (
+        each for log in evidence.logs.values() for each in log.incidents if each.meaning is Cause.HOST_MEMORY
+    )
     by_slurm = next((each for each in in_the_ranks_logs if _SLURMS_OOM.search(each.line)), None)
     if incident := evidence.launcher.last(Cause.HOST_MEMORY) or by_slurm:
         return blame(Cause.HOST_MEMORY, killed if len(killed) < len(evidence.ranks) else [], [incident.line])

@@ -57,6 +57,11 @@ class LogDigest:
         """What this rank said as a victim; a timeout first, as it is more telling."""
         return self.last(Sign.TIMEOUT) or self.last(Sign.VICTIM)
 
+    @property
+    def last_words(self) -> str:
+        """The last line, but for what torch and launchers say after any failure."""
+        return next((line for line in reversed(self.last_lines.split("\n")) if not _AFTERMATH.search(line)), "")
+
     def last(self, *meanings: Meaning) -> Incident | None:
         return next((incident for incident in reversed(self.incidents) if incident.meaning in meanings), None)
 

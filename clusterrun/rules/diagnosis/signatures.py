@@ -165,7 +165,8 @@ _ABOUT_VALUES = r"(?<!Value)(?<!Key)(?<!Type)(?<!Index)(?<!Assertion)(?<!Attribu
 _REPORTS_AN_ERROR = re.compile(
     rf"{_ABOUT_VALUES}Error[:(]|Exception:|\b(CUDA|HIP|driver) error|\b(srun|slurmstepd\S*|\]): error:|\] error: "
     r"|\[Errno |what\(\):|NCCL WARN|NVRM|\[[EF]\d* |\bERROR\b ?[]:|-]|^[\w./-]+: (error|cannot|failed|write error)"
-    r"|enforce fail|\bgloo\b"
+    r"|enforce fail|\bgloo\b|\bERROR +\[|^Exception in |\w\.error: |(?i:cuda (runtime error|failure))"
+    r"|^[\w./-]+: (line \d+|\S+): "  # the shell's and its tools' way to name the file at fault
 )
 
 

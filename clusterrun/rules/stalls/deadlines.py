@@ -130,7 +130,7 @@ class Deadlines:
             return _NEVER, _NEVER
         if all(rank.activity is Activity.STOPPED for rank in live):
             return busy, busy  # someone suspended the job
-        step = self._step_limit()
+        step = self._step_limit(live)
         patience = Patience(
             timeouts,
             step,
@@ -149,8 +149,11 @@ class Deadlines:
         declared = deciding and all(rank.phase_timeout and rank.activity is not Activity.STOPPED for rank in deciding)
         return idle, idle if declared else max(idle, busy)
 
-    def _step_limit(self) -> Limit:
-        learned = max(LEAST_STEP_SECONDS, STEP_FACTOR * self.longest_step)
+    def _step_limit(self, live: Sequence[Heartbeat]) -> Limit:
+        # A first pass was timed whole, work and all, and had a pause's time. So it earns no more than that.
+        first_pass = max(rank.first_pass_ms for rank in live) / 1000
+        by_the_first_pass = min(STEP_FACTOR * first_pass, self._timeouts.pause)
+        learned = max(LEAST_STEP_SECONDS, STEP_FACTOR * self.longest_step, by_the_first_pass)
         return Limit(
             self._timeouts.step or min(learned, self._timeouts.busy, self._timeouts.longest_idle), "step_timeout"
         )
