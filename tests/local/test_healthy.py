@@ -116,6 +116,8 @@ LOOKALIKES = {  # and their steps
     "skips_a_long_utterance_in_validation": 6,
     "falls_back_from_huge_pages": 6,
     "samples_from_the_model_with_gradients_on": 6,
+    "breaks_off_after_a_forward_pass": 6,
+    "evaluates_through_the_function_that_trains": 6,
     "pauses_between_micro_batches": 6,
     "pauses_after_a_step_that_overflowed": 6,
 }

@@ -11,7 +11,7 @@ from tests.probe.programs import VERSIONS, python_of, run
 
 CATCHES_ERRORS = """
 import copy, pickle, threading
-from _clusterrun_probe import new_errors
+from _clusterrun_probe.failures import new_errors
 
 seen = []
 assert new_errors.watch(lambda error: error in seen or seen.append(error))
@@ -50,6 +50,32 @@ def test_a_runtime_error_that_is_caught_at_once_is_seen(tmp_path, version):
     assert done.stdout.splitlines() == ["['RuntimeError', 'Own']", "still immutable"]
 
 
+RAISES_IN_COMPILED_CODE = """
+import contextlib, sys, torch
+from torch._dynamo.utils import counters
+
+class Unsupported(RuntimeError):
+    pass
+
+def falls_back(x):
+    try:
+        raise Unsupported("no fast path")
+    except Unsupported:
+        return x + 1
+
+torch.compiler.reset()
+compiled = torch.compile(falls_back, backend="eager", fullgraph=True)
+print(*(compiled(torch.ones(1)).item() for _ in range(3)), counters["stats"]["unique_graphs"])
+with contextlib.suppress(RuntimeError):
+    torch.empty(1 << 50)
+"""
+
+
+def test_compiled_code_may_raise_and_catch_and_errors_are_still_seen_after_it(tmp_path):
+    done, (slot,) = run(RAISES_IN_COMPILED_CODE, tmp_path)
+    assert (done.stdout, slot.oom_errors) == ("2.0 2.0 2.0 1\n", 1)
+
+
 OOMS = """
 import contextlib, mmap, sys, threading, torch
 slot = sys._clusterrun_agent_1.slot
@@ -84,7 +110,7 @@ def test_each_failed_allocation_counts_once_and_nothing_else_does(tmp_path):
 
 LOOPS = """
 import sys, traceback
-from _clusterrun_probe import training_loop
+from _clusterrun_probe.steps import training_loop
 
 def backward():
     global calls
@@ -174,3 +200,81 @@ def test_training_batches_are_counted_apart_and_the_failing_ones_samples_are_kno
     _, (slot,) = run(LOADERS.format(workers=workers), tmp_path)
     assert (slot.batches, slot.training_batches, slot.epoch_batches, slot.epoch_length) == (20, 17, 7, 10)
     assert (slot.read("oom_samples"), slot.oom_outside_training) == ("24 25 26 27", 0)
+
+
+SAMPLER_OF_DATA = """
+import gc, torch, weakref
+from torch.utils.data import DataLoader
+
+class Passes(torch.utils.data.Dataset):
+    def __getitem__(self, audio):
+        return len(audio)
+
+alive = weakref.WeakSet()
+
+def sampler():
+    for _ in range(20):
+        alive.add(audio := torch.ones(3))
+        yield audio
+
+for _ in DataLoader(Passes(), batch_size=None, sampler=sampler()):
+    gc.collect()
+    assert len(alive) == 1
+"""
+
+
+def test_data_that_a_sampler_yields_is_not_kept_alive(tmp_path):
+    assert run(SAMPLER_OF_DATA, tmp_path)[1][0].batches == 20
+
+
+NATIVE_HANDLER = """
+import ctypes, os, signal
+libc = ctypes.CDLL(None)
+libc.signal(signal.SIGSEGV, libc.getpid)  # any native function that returns, as a JVM's handler does
+import torch
+torch.ones(1, requires_grad=True).backward()
+os.kill(os.getpid(), signal.SIGSEGV)
+print("alive")
+"""
+
+
+def test_a_native_handler_for_crashes_stays_in_charge(tmp_path):
+    done, (slot,) = run(NATIVE_HANDLER, tmp_path)
+    assert (done.stdout, slot.backwards) == ("alive\n", 1)
+    assert not any("Fatal" in file.read_text("latin-1") for file in (tmp_path / "channel").iterdir())
+
+
+EXIT_AS_AN_ATTRIBUTE = """
+import pickle, sys, torch
+torch.ones(1, requires_grad=True).backward()
+
+class Tool:
+    stop = sys.exit
+
+assert pickle.loads(pickle.dumps(sys.exit)) is sys.exit
+try:
+    open("no such file")
+except OSError:
+    Tool().stop(3)
+"""
+
+
+def test_an_exit_function_behaves_like_the_built_in_one(tmp_path):
+    _, (slot,) = run(EXIT_AS_AN_ATTRIBUTE, tmp_path, status=3)
+    assert slot.exited_in_a_handler and "program.py:12" in slot.read("exit_stack")
+
+
+A_WAIT_IN_EVERY_STEP = """
+import time, torch
+model = torch.nn.Linear(1, 1)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for _ in range(3):
+    output = model(torch.ones(1))
+    time.sleep(0.3)  # for a reward from a server
+    output.backward()
+    optimizer.step()
+"""
+
+
+def test_the_pass_before_the_first_known_step_is_timed(tmp_path):
+    assert run(A_WAIT_IN_EVERY_STEP, tmp_path)[1][0].first_pass_ms >= 300

@@ -62,6 +62,29 @@ def samples_from_the_model_with_gradients_on():
     wait()
 
 
+def breaks_off_after_a_forward_pass():
+    for _ in range(1):
+        for step in range(9):
+            loss = model.module(torch.ones(2, 4)).sum()
+            if step == 4:
+                break
+            loss.backward()
+            optimizer.step()
+        wait()
+
+
+def evaluates_through_the_function_that_trains():
+    def loss():
+        return model.module(torch.ones(2, 4)).sum()
+
+    for step in range(4):
+        loss().backward()
+        optimizer.step()
+        if step == 3:
+            loss()
+            wait()
+
+
 def pauses_between_micro_batches():
     for step in range(4):
         for part in range(2):

@@ -54,6 +54,8 @@ RULES = {  # the ranks, and the deadline
     "a peer that is at work meanwhile": ([IDLE | {"phase": "v"}, IDLE | IN_THE_HANDLER | {"phase": "v"}], 900),
     "all ranks wait": ([WAITING, WAITING], 60),
     "frozen in a forward pass": ([WAITING, FORWARD], 60),
+    "a wait that the first pass had too": ([WAITING, FORWARD | {"first_pass_ms": 68_000}], 680),
+    "which earns no more than a pause": ([WAITING, FORWARD | {"first_pass_ms": 500_000}], 900),
     "a logger that wakes now and then is no work in a step": ([WAITING, FORWARD | {"rising": "busy_ticks"}], 60),
     "a long operation, or a polling loop": ([WAITING, FORWARD | COMPUTING], 900),
     "also one that follows an OOM": ([WAITING, FORWARD | COMPUTING | OOM], 900),

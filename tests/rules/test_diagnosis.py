@@ -211,6 +211,28 @@ def test_an_error_that_the_program_survived_does_not_explain_its_exit():
     assert diagnose_crash(Evidence([rank], {0: examine(lines[:1], Signatures())})).cause == "network"
 
 
+def test_an_error_that_the_program_prints_and_exits_over_explains_its_exit():
+    def cause(lines, **more):
+        rank = Heartbeat(0, 0, exit_code=1, activity=Activity.EXITED, exit_stack="/a/train.py:8 in main", **more)
+        return diagnose_crash(Evidence([rank], {0: examine(lines, Signatures())})).cause
+
+    error = "OSError: [Errno 116] Stale file handle"
+    assert cause([error, "giving up"]) == "error"
+    assert cause([error, "giving up"], exited_in_a_handler=True) == "storage"
+    assert cause([error, "Warning: destroy_process_group() was not called before program exit"]) == "storage"
+    assert cause(["CUDA error: uncorrectable ECC error encountered", "giving up"]) == "hardware"
+
+
+def test_a_crash_at_exit_claims_the_work_done_only_with_no_sign_against_it():
+    def claims_it(**more):
+        diagnosis = diagnose_crash(scene([{"exit_code": -11, "ran_to_its_end": True, **more}]))
+        return "done its work" in (diagnosis.stop_reason or "")
+
+    assert claims_it()
+    assert not claims_it(position=9, total_position=100)
+    assert not claims_it(ooms=1, oom_fresh=True)
+
+
 def test_nobody_waits_on_cuda_for_a_rank_that_has_finished():
     ranks = scene([IDLE | {"frozen_on_cuda": True, "collectives": 9}, {"exit_code": 0, "collectives": 2}]).ranks
     mark_device_waits(ranks)

@@ -52,11 +52,15 @@ RUNS = {
     ),
     "unrelated long batches": ([failure(), failure(steps=400, to=450)], "shrink 16, shrink 8"),
     "as many steps from a later start": (
-        [failure(), failure(to=100), failure(to=150)],
+        [failure("host_memory", to=step) for step in (50, 100, 150)],
         "shrink 16, restart 32, restart 32",
     ),
+    "on a GPU that takes a third time": (
+        [failure(to=step) for step in (50, 100, 150, 200)],
+        "shrink 16, shrink 8, restart 32, restart 32",
+    ),
     "a long batch after a leak": (
-        [failure(), failure(to=100), failure(steps=4, to=104)],
+        [failure(grew="gpu"), failure(to=100, grew="gpu"), failure(steps=4, to=104)],
         "shrink 16, restart 32, shrink 16",
     ),
     "the host's memory grew": ([failure("host_memory", grew="children")], "restart 32"),
@@ -91,6 +95,10 @@ RUNS = {
     "also with another fault between": (
         [failure("hang"), failure("killed", to=99), failure("hang", to=200)],
         "shrink 16, restart 16, restart 32",
+    ),
+    "a guess that held for far longer stays": (
+        [failure("hang"), failure("hang", steps=5000, to=5050)],
+        "shrink 16, restart 16",
     ),
     "a shrink for a real OOM stays": (
         [failure("hang"), failure(steps=9, to=59), failure("hang", to=200)],

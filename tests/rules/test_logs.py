@@ -20,6 +20,7 @@ LINES = {
         "RuntimeError: cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
         "RuntimeError: CUDA driver error: CUDA_ERROR_OUT_OF_MEMORY",
         "Failed to CUDA calloc 10485760 bytes",
+        "cuda runtime error (2) : out of memory at THCStorage.cu:58",
         "XlaRuntimeError: RESOURCE_EXHAUSTED: Attempting to reserve 2.00G at the bottom of memory.",
         "\x1b[1;91mRuntimeError: \x1b[0mCUDA out of memory. Tried to allocate \x1b[1;36m2.00\x1b[0m MiB",
     ],
@@ -57,6 +58,9 @@ LINES = {
     ],
     "storage": [
         "OSError: [Errno 28] No space left on device: 'exp/epoch-3.pt'",
+        "tar: exp/feats.ark: Cannot write: No space left on device",
+        "run.sh: line 12: echo: write error: Disk quota exceeded",
+        "2026-01-02 03:04:05,678 ERROR [train.py:91] could not save: No space left on device",
         "RuntimeError: [enforce fail at inline_container.cc:603] . unexpected pos 704 vs 598",
     ],
     "bad_checkpoint": [

@@ -45,6 +45,7 @@ def test_the_table_of_measurements_and_the_heartbeat_agree():
         "metrics",
         "exit_stack",
         "exit_message",
+        "exited_in_a_handler",
     }  # the observer's
 
     # A slot in which nothing was measured leaves every field at its default.

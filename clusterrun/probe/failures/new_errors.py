@@ -8,9 +8,13 @@ is `RuntimeError.__init__`, so that is wrapped.
 from __future__ import annotations
 
 import ctypes
+import functools
 import sys
 from typing import Any, Callable
 
+from ..imports import after_import
+
+_TRACER = "torch._dynamo.symbolic_convert"
 _FREE_TOOL_IDS = (4, 3)  # the others are set aside for debuggers, coverage, profilers and optimizers
 # Python refuses to set an attribute of a built-in class, going by one flag of that class.
 _HEAP_TYPE = 1 << 9  # up to 3.9, it must be set
@@ -43,8 +47,7 @@ def _monitor(tell: Callable[[BaseException], None]) -> Callable[..., Any] | None
 
 
 def _wrap_init(tell: Callable[[BaseException], None]) -> Callable[..., Any] | None:
-    flags = ctypes.c_ulong.from_address(id(RuntimeError) + _WORDS_BEFORE_THE_FLAGS * ctypes.sizeof(ctypes.c_void_p))
-    if flags.value != RuntimeError.__flags__:  # a debug build, whose objects are laid out differently
+    if _flags().value != RuntimeError.__flags__:  # a debug build, whose objects are laid out differently
         return None
     original = RuntimeError.__init__
 
@@ -52,10 +55,39 @@ def _wrap_init(tell: Callable[[BaseException], None]) -> Callable[..., Any] | No
         original(self, *args, **kwargs)
         tell(self)
 
+    _set_init(__init__)
+    after_import(_TRACER, lambda: _unwrap_while_tracing(sys.modules[_TRACER], original))
+    return __init__
+
+
+def _unwrap_while_tracing(module: Any, original_init: Any) -> None:
+    """torch.compile can't trace the wrapper, which it meets where compiled code raises a subclass of RuntimeError."""
+    tracer: Any = getattr(module, "InstructionTranslator", None)
+    if not hasattr(tracer, "run"):
+        return
+    original_run = tracer.run
+
+    @functools.wraps(original_run)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        before = RuntimeError.__init__
+        _set_init(original_init)
+        try:
+            return original_run(*args, **kwargs)
+        finally:
+            _set_init(before)
+
+    tracer.run = run
+
+
+def _set_init(init: Any) -> None:
     flag = _IMMUTABLE_TYPE if sys.version_info >= (3, 10) else _HEAP_TYPE
+    flags = _flags()
     flags.value ^= flag
     try:
-        RuntimeError.__init__ = __init__  # type: ignore[method-assign, assignment]
+        RuntimeError.__init__ = init  # type: ignore[method-assign]
     finally:
         flags.value ^= flag
-    return __init__
+
+
+def _flags() -> ctypes.c_ulong:
+    return ctypes.c_ulong.from_address(id(RuntimeError) + _WORDS_BEFORE_THE_FLAGS * ctypes.sizeof(ctypes.c_void_p))
