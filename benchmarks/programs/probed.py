@@ -22,8 +22,10 @@ SECONDS_A_REPEAT = 1.5
 PACED_SECONDS = 0.01
 STEPS_A_BLOCK = 20
 BLOCKS_A_REPEAT = 12
-HOOKED = torch.autograd.backward, _BaseDataLoaderIter.__next__, dict(optimizer_hooks), dict(hooks_before_step)
-BARE = HOOKED[0].__wrapped__, HOOKED[1].__wrapped__, {}, {}
+WRAPPED = (torch.autograd, "backward"), (_BaseDataLoaderIter, "__next__"), (torch.optim.Optimizer, "zero_grad")
+WRAPPERS = [getattr(owner, name) for owner, name in WRAPPED]
+HOOKED = WRAPPERS, dict(optimizer_hooks), dict(hooks_before_step)
+BARE = [wrapper.__wrapped__ for wrapper in WRAPPERS], {}, {}
 
 
 def stepper(layers: int, idle_weights: int = 0) -> Callable[[], None]:
@@ -41,7 +43,9 @@ def stepper(layers: int, idle_weights: int = 0) -> Callable[[], None]:
 
 
 def set_hooks(hooked: bool) -> None:
-    torch.autograd.backward, _BaseDataLoaderIter.__next__, hooks, before_step = HOOKED if hooked else BARE
+    functions, hooks, before_step = HOOKED if hooked else BARE
+    for (owner, name), function in zip(WRAPPED, functions, strict=True):
+        setattr(owner, name, function)
     optimizer_hooks.clear()
     optimizer_hooks.update(hooks)
     hooks_before_step.clear()
