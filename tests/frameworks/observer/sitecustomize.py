@@ -50,6 +50,9 @@ def observe():
         with (run / f"ledger-{attempt}-{place()[0]}.jsonl").open("a") as ledger:
             print(json.dumps([last_step, accumulated]), file=ledger)
         accumulated.clear()
+        if fault == "wait":
+            # Ranks vote on a stop twice a second. With quicker steps, the run could end before the next vote.
+            time.sleep(0.3)
 
     torch.nn.modules.module.register_module_forward_pre_hook(before_forward)
     register_optimizer_step_post_hook(after_optimizer_step)
