@@ -48,6 +48,7 @@ class _Sampler:
         self.place = (0, 0)  # the last stack's hash, and its instruction
         self.samples_in_place = 0
         self.rescues_begun = 0
+        self.ooms_at_last_stack = 0
 
     def run(self, thread: SideThread) -> None:
         last = time.monotonic()
@@ -72,8 +73,10 @@ class _Sampler:
     def sample(self, elapsed_ms: int) -> None:
         state = self.state
         slot = state.slot
+        ooms = slot.oom_errors
         stack = self.read_stack()
         self.count_passes(stack)
+        self.ooms_at_last_stack = ooms
         activity, call = self.activity_of(stack)
         if state.stands_aside:
             return
@@ -98,6 +101,9 @@ class _Sampler:
         slot = self.state.slot
         if any(function == _MODULE_CALL and file.endswith(MODULE_FILE) for file, function in stack.new_calls):
             slot.forwards += 1
+            # A pass that is first seen just after an OOM may be the one that failed, so it is no sign of going on.
+            if slot.oom_errors != self.ooms_at_last_stack and slot.oom_passes == slot.passes - 1:
+                slot.oom_passes = slot.passes
         for file, function in stack.new_calls:
             # A program that trains with autograd.grad alone has no other sign of a step.
             if function == _GRADIENT_CALL and file.endswith(AUTOGRAD_FILES):

@@ -12,7 +12,8 @@ def gpu(tmp_path, monkeypatch):
     folder = tmp_path / "gpu"
     folder.mkdir()
     monkeypatch.setenv("FAKE_GPU", str(folder))
-    monkeypatch.setenv("PYTHONPATH", str(PROGRAMS / "fake_nvml"), prepend=":")
+    # Workers heed PYTHONPATH only where clusterrun itself is on it.
+    monkeypatch.setenv("PYTHONPATH", f"{PROGRAMS / 'fake_nvml'}:{PROGRAMS.parents[1]}", prepend=":")
     return folder
 
 
@@ -32,6 +33,7 @@ def test_spinning_is_no_work(user, gpu, has_utilisation):
         (gpu / "mig").touch()
     status = submit(user, "all_spin", pause_timeout="1h").finish("completed")
     assert story(status) == [("hang", [], "shrink"), DONE]
+    assert '"gpu_memory_bytes":1073741824' in user.runs[0].dir.attempt(1).history.read_text()  # the fake was heard
     assert "step_timeout" in status["attempts"][0]["evidence"][0]
 
 

@@ -108,6 +108,29 @@ def test_each_failed_allocation_counts_once_and_nothing_else_does(tmp_path):
     assert run(OOMS, tmp_path)[0].stdout.split() == ["1", "1", "1", "0", "0"]
 
 
+STAYS_IN_THE_PASS_THAT_FAILED = """
+import contextlib, sys, time, torch
+slot = sys._clusterrun_agent_1.slot
+
+class Model(torch.nn.Module):
+    def forward(self, fails):
+        with contextlib.suppress(RuntimeError):
+            torch.empty(fails << 50)
+        last = slot.samples + 3
+        while slot.samples < last:
+            time.sleep(0.01)
+        print(slot.oom_unanswered)
+
+torch.ones(1, requires_grad=True).backward()
+Model()(fails=True)
+Model()(fails=False)
+"""
+
+
+def test_only_a_forward_pass_that_begins_after_an_oom_shows_that_the_rank_went_on(tmp_path):
+    assert run(STAYS_IN_THE_PASS_THAT_FAILED, tmp_path)[0].stdout.split() == ["True", "False"]
+
+
 LOOPS = """
 import sys, traceback
 from _clusterrun_probe.steps import training_loop

@@ -180,8 +180,10 @@ class Teardown:
         write(1, b"torn down")
 
 if WHO == "sampler":
-    group = types.SimpleNamespace(_get_sequence_number_for_group=call_torch)
-    c10d = types.SimpleNamespace(GroupMember=types.SimpleNamespace(WORLD=group))
+    group = type("Group", (), {"_get_sequence_number_for_group": staticmethod(call_torch)})()
+    world = types.SimpleNamespace(pg_names={group: "0"})
+    c10d = types.SimpleNamespace(GroupMember=types.SimpleNamespace(WORLD=group), _world=world)
+    slot.world_size = 2
     sys.modules["torch.distributed.distributed_c10d"] = c10d
 else:
     program.offer_rescue(call_torch)
