@@ -31,6 +31,8 @@ def test_a_fault_at_each_place_costs_no_step_and_changes_no_weight(user, framewo
     toy.assert_ends_like(toys.plain_run(user, framework))
     assert [attempt["started_over"] for attempt in status["attempts"][1:]] == [False] * 4
     assert not status["effective_batch_changed"] and toys.notes(status) == ""
+    if fault == "swallowed OOM":
+        assert all("the limit after an OOM" in attempt["evidence"][0] for attempt in status["attempts"][:-1])
     if "OOM" in fault:
         assert [toy.largest_pass(attempt) for attempt in (1, 2, 3, 4, 5)] == [32, 16, 8, 4, 2]
         assert max(toy.lines("validation", 5)) == 2
