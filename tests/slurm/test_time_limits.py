@@ -11,7 +11,7 @@ TIME_LIMIT = ("time_limit", [], "restart")
 def test_a_program_that_starts_over_is_stopped_before_it_overwrites_anything(slurm, user):
     run = user.submit(command=program("restarting", "--pretrained --save-every 1", ENDLESS), **ONE_MINUTE)
     first = user.folder / "exp/step-1.torch"
-    until(first.exists)
+    until(first.with_stem("step-2").exists)  # only then is the first one whole
     written = first.stat().st_mtime_ns
     status = run.finish("failed")
     assert story(status) == [TIME_LIMIT, ("error", [], "stop")]
