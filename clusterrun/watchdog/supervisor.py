@@ -138,6 +138,7 @@ class Supervisor:
             launch = launching.launch_for(
                 self._plan,
                 self._journal.run,
+                run_id=status.id,
                 attempt=number,
                 batch=status.batch,
                 nodes=self._allocation.nodes,
