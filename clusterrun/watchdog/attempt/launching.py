@@ -18,7 +18,7 @@ from clusterrun.probe.restarts.held_saves import HOLD_VARIABLE, LAST_CHECKPOINT_
 from clusterrun.records.batch import Batch
 from clusterrun.runs.layout import RunDir
 from clusterrun.runs.live.orders import Launch
-from clusterrun.runs.plans import read_environment, recovery_policy
+from clusterrun.runs.plans import container_of, read_environment, recovery_policy
 from clusterrun.runs.provenance import read_provenance
 from clusterrun.runs.resume_glob import FoundCheckpoint, pattern_of, usable_checkpoints
 from clusterrun.spec.job import Job
@@ -135,6 +135,7 @@ def launch_for(
         supervisor_pid=os.getpid() if plan.local else None,
         job_pid=os.getppid() if plan.local else None,
         snapshot=snapshot,
+        container=container_of(job),
     )
 
 
