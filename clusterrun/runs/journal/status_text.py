@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import shlex
+
+from clusterrun.records.causes import Cause
 from clusterrun.records.events import CheckpointFound
 from clusterrun.records.state import State
 from clusterrun.runs.journal.status import RunStatus
@@ -11,6 +14,7 @@ NO_CHECKPOINT = (
     "Half of the time limit has passed, and no checkpoint has been seen. Unless the program saves in a way of its own, "
     "it must finish in this allocation."
 )
+_ALLOCATION_ENDED = (Cause.TIME_LIMIT, Cause.PREEMPTED, Cause.REQUEUED, Cause.NODE_FAILURE)
 _SAYS_NOTHING_NEW = ("", "None", "cancelled", "the job was cancelled")
 
 
@@ -25,6 +29,21 @@ def state_sentence(subject: str, state: State, reason: str = "") -> str:
     if reason not in _SAYS_NOTHING_NEW:
         text += f": {reason}"
     return text.rstrip(".") + "."
+
+
+def lost_its_allocation(run: RunStatus) -> bool:
+    """Whether all that ended a failed run is that its time was up, or that SLURM took its nodes."""
+    if run.state is not State.FAILED or not run.attempts:
+        return False
+    last = run.attempts[-1]
+    return last.ended_at == run.ended_at and last.cause in _ALLOCATION_ENDED
+
+
+def how_to_go_on(run: RunStatus) -> str:
+    """For a run of `clusterrun run` that has failed or was cancelled."""
+    if lost_its_allocation(run):
+        return "To go on, start the same `clusterrun run` in a new job."
+    return f"To go on, start `clusterrun run` again with --run-dir {shlex.quote(str(run.run_dir))}"
 
 
 def probe_is_blind(run: RunStatus) -> bool:
