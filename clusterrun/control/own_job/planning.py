@@ -76,7 +76,9 @@ def _require_a_route(own: OwnJob, job: Job) -> None:
 def _resources(own: OwnJob, job: Job) -> dict[str, Any]:
     """Nodes and time are the allocation's. The job may choose its ranks, and say how many GPUs they are to use."""
     asked = job.resources
-    gpus = asked.gpus_per_node or _on_every_node(own.gpus, "GPUs", "gpus_per_node")
+    gpus = asked.gpus_per_node
+    if "gpus_per_node" not in asked.model_fields_set:
+        gpus = _on_every_node(own.gpus, "GPUs", "gpus_per_node")
     if any(own.gpus) and min(own.gpus) < gpus:
         raise BadInput(f"resources.gpus_per_node is {gpus}, but job {own.id} has {min(own.gpus)}.\nLeave the key out.")
     tasks = asked.tasks_per_node
