@@ -110,17 +110,23 @@ class Supervisor:
             self._close_last_allocation(self._journal.status())
             if not self._journal.status().life.is_over:
                 self._journal.record(events.Allocated(allocation.job_id, allocation.restarts, self._watch.log_offset))
+            if status.in_own_job:
+                self._readmit_nodes(status)
             return True
+
+    def _readmit_nodes(self, status: RunStatus) -> None:
+        """The user's own job gets its nodes with no say of ours, and the run must not claim to avoid one of them."""
+        for node in status.excluded_nodes:
+            if node in self._allocation.nodes:
+                text = f"The job has {node} again. To keep away from it, add `#SBATCH --exclude={node}`."
+                self._journal.record(events.Note(text, node))
 
     def _close_last_allocation(self, status: RunStatus) -> None:
         """Record what its supervisor did not live to: the end of its attempt, or a cancellation."""
         logged = holders_ending(status)
         cancelled = lifecycle.cancellation(status.life, logged)
         if status.open_attempt:
-            # Only a node's death takes the supervisor without a line in the log.
-            why = (
-                cancelled or logged or status.open_attempt.diagnosis or job_ending(Cause.NODE_FAILURE, confirmed=False)
-            )
+            why = cancelled or logged or status.open_attempt.diagnosis or _unseen_ending(status)
             order_to_end(status, grace_seconds=1)
             self._conclude(why, abandoned_outcome(status, why.cause) or Outcome(), None, allocation_serves=False)
         elif cancelled:
@@ -263,3 +269,10 @@ class Supervisor:
 
     def _checkpoints(self, status: RunStatus) -> list[FoundCheckpoint]:
         return launching.checkpoints_of(self._plan.job, self._journal.run, status.bad_checkpoints)
+
+
+def _unseen_ending(status: RunStatus) -> Diagnosis:
+    """For an allocation that ended with no word from SLURM or from its supervisor."""
+    if status.in_own_job:  # SLURM kills the supervisor as soon as the user's script has died of SIGTERM
+        return Diagnosis(Cause.REQUEUED, "the job was requeued, and why was not seen", confirmed=False)
+    return job_ending(Cause.NODE_FAILURE, confirmed=False)  # nothing else takes the supervisor without a line

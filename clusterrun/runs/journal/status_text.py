@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shlex
 
-from clusterrun.records.causes import Cause
+from clusterrun.records.causes import ALLOCATION_ENDED
 from clusterrun.records.events import CheckpointFound
 from clusterrun.records.state import State
 from clusterrun.runs.journal.status import RunStatus
@@ -14,7 +14,6 @@ NO_CHECKPOINT = (
     "Half of the time limit has passed, and no checkpoint has been seen. Unless the program saves in a way of its own, "
     "it must finish in this allocation."
 )
-_ALLOCATION_ENDED = (Cause.TIME_LIMIT, Cause.PREEMPTED, Cause.REQUEUED, Cause.NODE_FAILURE)
 _SAYS_NOTHING_NEW = ("", "None", "cancelled", "the job was cancelled")
 
 
@@ -36,7 +35,7 @@ def lost_its_allocation(run: RunStatus) -> bool:
     if run.state is not State.FAILED or not run.attempts:
         return False
     last = run.attempts[-1]
-    return last.ended_at == run.ended_at and last.cause in _ALLOCATION_ENDED
+    return last.ended_at == run.ended_at and last.cause in ALLOCATION_ENDED
 
 
 def how_to_go_on(run: RunStatus) -> str:

@@ -23,6 +23,7 @@ from clusterrun.runs.provenance import read_provenance
 from clusterrun.runs.resume_glob import FoundCheckpoint, pattern_of, usable_checkpoints
 from clusterrun.spec.job import Job
 from clusterrun.spec.plan import Plan
+from clusterrun.watchdog.attempt.master_address import master_address
 
 _HEARTBEAT_SECONDS = 1.0
 _SLURM_COMMANDS = ("srun", "sbatch", "squeue", "scontrol", "scancel", "sinfo")
@@ -77,7 +78,7 @@ def launch_for(
     every_seconds = None if job.checkpoint.every_steps else job.checkpoint.every_seconds or math.inf
     policy = recovery_policy(plan)
     env = {
-        "MASTER_ADDR": "127.0.0.1" if plan.local else plan.site.master_addr.replace("{node}", nodes[0]),
+        "MASTER_ADDR": "127.0.0.1" if plan.local else master_address(plan.site.master_addr, nodes),
         "MASTER_PORT": port,
         "CLUSTERRUN_RUN_DIR": run.path,
         "CLUSTERRUN_RUN_ID": run_id,
@@ -118,13 +119,15 @@ def launch_for(
         "batch_size": batch.size,
         "accumulation": batch.accumulation,
     }
+    of_the_checkpoint = checkpoint.placeholders() if checkpoint else {}
     return Launch(
         run_key=run.key,
         attempt=attempt,
         token=secrets.token_hex(6),
         command=job.command,
         resume_args=job.resume.args if job.resume and checkpoint else "",
-        placeholders={"run_id": run_id} | job.vars | _texts(placeholders) | (checkpoint.placeholders() if checkpoint else {}),
+        # A job file that has its own `vars.run_id` keeps it.
+        placeholders={"run_id": run_id} | job.vars | _texts(placeholders) | of_the_checkpoint,
         user_env=plan.site.env | job.env,
         env=_texts(env),
         workdir=str(workdir(job)),
