@@ -117,7 +117,8 @@ def supervise(folder: Path, nodes: int, healthy_turns: int, fault: Cause) -> tup
         events.AttemptStarted(1, batch, allocation.nodes, checkpoint=""),
     ):
         journal.store.append(event)
-    launch = launch_for(plan, run, attempt=1, batch=batch, nodes=allocation.nodes, port=0, checkpoint=None)
+    nodes = allocation.nodes
+    launch = launch_for(plan, run, run_id="scale", attempt=1, batch=batch, nodes=nodes, port=0, checkpoint=None)
 
     run.attempt(1).create()
     workers = SimulatedWorkers(run.attempt(1), nodes, healthy_turns, fault)

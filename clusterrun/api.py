@@ -34,19 +34,33 @@ _CANCELLED_AT_ONCE = 16
 
 
 def submit(
-    job_file: AnyPath, overrides: Overrides = (), *, local: bool = False, run_dir: AnyPath | None = None
+    job_file: AnyPath,
+    overrides: Overrides = (),
+    *,
+    local: bool = False,
+    run_dir: AnyPath | None = None,
+    after: Run | None = None,
 ) -> RunStatus:
-    """Start a run, and return at once. `overrides` are ["batch.size=16"] or {"batch.size": 16}. Raises BadInput."""
-    submission = prepare(job_file, overrides, local=local, run_dir=run_dir)
+    """Start a run, and return at once. Raises BadInput.
+
+    `overrides` are ["batch.size=16"] or {"batch.size": 16}. With `after`, it waits until that run has completed.
+    """
+    (submission,) = behind(after, [prepare(job_file, overrides, local=local, run_dir=run_dir)])
     _warn_the_caller(submission.warnings)
     return start(submission)
 
 
 def sweep(
-    job_file: AnyPath, axes: Axes, overrides: Overrides = (), *, local: bool = False, run_dir: AnyPath | None = None
+    job_file: AnyPath,
+    axes: Axes,
+    overrides: Overrides = (),
+    *,
+    local: bool = False,
+    run_dir: AnyPath | None = None,
+    after: Run | None = None,
 ) -> list[RunStatus]:
     """Start one run for each combination of `axes`, such as {"vars.lr": ["1e-3", "3e-4"]}."""
-    submissions = prepare_sweep(job_file, axes, overrides, local=local, run_dir=run_dir)
+    submissions = behind(after, prepare_sweep(job_file, axes, overrides, local=local, run_dir=run_dir))
     _warn_the_caller(text for submission in submissions for text in submission.warnings)
     return start_all(submissions)
 
@@ -73,6 +87,16 @@ def prepare_sweep(
     words = _words(overrides)
     plans = {variant: load_plan(Path(job_file), [*words, *variant], local=local) for variant in combinations(axes)}
     return preparing.prepare_sweep(plans, Path(run_dir) if run_dir else None, words)
+
+
+def behind(earlier: Run | None, submissions: Sequence[Submission]) -> list[Submission]:
+    """The submissions, changed to wait until `earlier` has completed. Raises BadInput where it can't any more."""
+    from clusterrun.control import preparing
+
+    if earlier is None:
+        return list(submissions)
+    awaited = status(earlier)
+    return [preparing.waiting_for(awaited, submission) for submission in submissions]
 
 
 def start(submission: Submission) -> RunStatus:

@@ -95,6 +95,9 @@ class Allocation(Protocol):
 
     def start_on_each_node(self, argv: Sequence[str], env: Mapping[str, str], workdir: str, log: Path) -> Tasks: ...
 
+    def start_on_first_node(self, argv: Sequence[str], env: Mapping[str, str], workdir: str, log: Path) -> Tasks:
+        """One process, with all that the job has on that node."""
+
     def left_running(self, log: Path) -> Tasks:
         """The tasks that an earlier supervisor of this allocation started with that log."""
 

@@ -17,6 +17,7 @@ from clusterrun.rules.lifecycle import LifeState
 from clusterrun.runs.journal.status import RunStatus
 from clusterrun.runs.journal.store import Journal
 from clusterrun.runs.layout import RunDir
+from clusterrun.runs.step_logs import own_jobs_ending
 
 
 def queue_for(status: RunStatus) -> Queue:
@@ -50,7 +51,8 @@ def holders_ending(status: RunStatus) -> Diagnosis | None:
     holder = status.life.holder
     if holder is None:
         return None
-    return queue_for(status).why_ended(holder.job_id, RunDir(status.run_dir), holder.log_offset)
+    logged = queue_for(status).why_ended(holder.job_id, RunDir(status.run_dir), holder.log_offset)
+    return logged or own_jobs_ending(status)
 
 
 def readmission(node: str, refusal: Refused) -> events.Note:

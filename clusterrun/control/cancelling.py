@@ -64,7 +64,9 @@ def _is_heard(status: RunStatus) -> bool:
 
 def _cancel_job(status: RunStatus) -> None:
     queue = queue_for(status)
-    if job := find_job(status, queue):  # the id alone may be another job's by now
+    job = find_job(status, queue)  # the id alone may be another job's by now
+    # The user's own job may have more to do. One that is back in the queue is there for this run.
+    if job and (job.waiting or not status.in_own_job):
         queue.cancel(job.id)
     if job_id := unrecorded_job(status, queue):
         queue.cancel(job_id)

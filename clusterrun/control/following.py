@@ -88,10 +88,11 @@ def follow_all(runs: Sequence[RunDir]) -> Iterator[list[RunStatus]]:
 
 def _let_the_jobs_leave(followed: Sequence[_Followed]) -> None:
     """The journal's last entry comes a moment before the job's end, and a script that waited counts on both."""
+    with_our_jobs = [each.status for each in followed if not each.status.in_own_job]  # the user's own may go on
     with contextlib.suppress(SchedulerError):
         for pause in _EXIT_PAUSES:
             queues = Queues()
-            jobs = (find_job(each.status, queues.of(each.status)) for each in followed)
+            jobs = (find_job(status, queues.of(status)) for status in with_our_jobs)
             if all(job is None or job.over for job in jobs):
                 break
             time.sleep(pause)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from dataclasses import replace
+from pathlib import Path
 
 from clusterrun.backends.base import Queue, QueuedJob
 from clusterrun.backends.errors import Refused, Unreachable
@@ -50,6 +51,8 @@ def find_job(status: RunStatus, queue: Queue) -> QueuedJob | None:
     """A job knows its run by the folder's path, so that of a run that was moved is found by the old one."""
     if not status.job_id:
         return None
+    if status.in_own_job:  # which runs where its user chose
+        return queue.job(status.job_id, RunDir(Path(status.own_job_workdir)))
     if job := queue.job(status.job_id, RunDir(status.run_dir)):
         return job
     submitted_from = registry.registered(status.id)

@@ -7,10 +7,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from clusterrun.backends.base import own_python
-from clusterrun.records.events import CheckpointFound
+from clusterrun.control.waiting import require_can_wait
+from clusterrun.records.events import CheckpointFound, WaitsFor
+from clusterrun.records.state import State
 from clusterrun.runs import registry
 from clusterrun.runs.checkpoint_origin import existing_checkpoint
 from clusterrun.runs.code.selection import Code, Contents, select_code
+from clusterrun.runs.journal.status import RunStatus
 from clusterrun.runs.layout import RunDir
 from clusterrun.runs.provenance import listed
 from clusterrun.spec.plan import Plan
@@ -34,15 +37,16 @@ class Submission:
     warnings: tuple[str, ...] = ()
     snapshot: Code | None = field(default=None, repr=False)
     existing_checkpoint: CheckpointFound | None = None
+    after: WaitsFor | None = None
 
 
 def prepare(plan: Plan, run_dir: Path | None, overrides: Sequence[str] = ()) -> Submission:
     """Writes nothing."""
     run_dir = run_dir and run_dir.expanduser().resolve()
     run_id = registry.unused_id(plan.job.name, run_dir)
-    run_dir = run_dir or _runs_folder(plan) / run_id
-    script = render(plan, run_id, run_dir)
-    submission = Submission(run_id, RunDir(run_dir), plan, script, without_secrets(overrides), warnings=plan.warnings)
+    run = RunDir(run_dir or _runs_folder(plan) / run_id, run_id)
+    script = render(plan, run_id, run.path)
+    submission = Submission(run_id, run, plan, script, without_secrets(overrides), warnings=plan.warnings)
     return _with_files(submission, {})
 
 
@@ -57,12 +61,22 @@ def prepare_sweep(
     submissions = []
     for number, (variant, plan) in enumerate(plans.items(), start=1):
         run_id = registry.member_id(sweep_id, number)
-        run = RunDir(folder / f"{number:02}" if folder else _runs_folder(plan) / run_id)
+        run = RunDir(folder / f"{number:02}" if folder else _runs_folder(plan) / run_id, run_id)
         script = render(plan, run_id, run.path)
         warnings = plan.warnings + shared
         submissions.append(Submission(run_id, run, plan, script, shown, sweep_id, variant, warnings))
     already_read: Contents = {}
     return [_with_files(submission, already_read) for submission in submissions]
+
+
+def waiting_for(earlier: RunStatus, submission: Submission) -> Submission:
+    """The submission, changed to start only once `earlier` has completed. Raises BadInput where it never would."""
+    if earlier.state is State.COMPLETED:
+        return submission
+    plan = submission.plan
+    require_can_wait(earlier, plan, submission.script)
+    script = render(plan, submission.id, submission.run.path, waits=True)
+    return replace(submission, script=script, after=WaitsFor(earlier.id, str(earlier.run_dir)))
 
 
 def snapshot_warnings(snapshot: Code) -> Iterator[str]:
@@ -88,7 +102,7 @@ def _with_files(submission: Submission, already_read: Contents) -> Submission:
 
 def _shared_checkpoints(plans: Sequence[Plan]) -> Iterator[str]:
     globs = [plan.job.workdir / fill_text(plan.job.resume.glob, plan.job.vars) for plan in plans if plan.job.resume]
-    outside = [glob for glob in globs if "{run_dir}" not in str(glob)]
+    outside = [glob for glob in globs if "{run_dir}" not in str(glob) and "{run_id}" not in str(glob)]
     if len(set(outside)) < len(outside):
         yield (
             "Runs of this sweep share resume.glob, so they would resume from one another's checkpoints. "
@@ -104,8 +118,9 @@ def without_secrets(overrides: Sequence[str]) -> tuple[str, ...]:
     return tuple(o if o.split("=")[0].split(".")[0] != "notify" else "notify=..." for o in overrides)
 
 
-def render(plan: Plan, run_id: str, run_dir: Path) -> str:
+def render(plan: Plan, run_id: str, run_dir: Path, *, waits: bool = False) -> str:
+    """With `waits`, the script goes on only once the run that this one waits for has completed."""
     supervisor = [*own_python(), "-m", "clusterrun.watchdog", str(run_dir)]
-    if plan.local:
-        return render_local(plan, run_dir=run_dir, supervisor=supervisor)
-    return render_sbatch(plan, run_id=run_id, run_dir=run_dir, supervisor=supervisor)
+    gate = [*own_python(), "-m", "clusterrun.control.gate", str(run_dir)] if waits else []
+    render_script = render_local if plan.local else render_sbatch
+    return render_script(plan, run_id=run_id, run_dir=run_dir, supervisor=supervisor, gate=gate)

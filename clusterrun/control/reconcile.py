@@ -14,6 +14,7 @@ from clusterrun.backends.base import Queue, QueuedJob
 from clusterrun.backends.errors import SchedulerError
 from clusterrun.backends.submission import holders_ending, unrecorded_job
 from clusterrun.control.lookup import Queues, find_job, read_status, with_lost_job
+from clusterrun.control.waiting import folder_of, why_in_vain
 from clusterrun.records import events
 from clusterrun.records.attempt import Diagnosis
 from clusterrun.records.causes import Cause
@@ -31,6 +32,7 @@ from clusterrun.runs.live.supervisor_heartbeat import still_beating
 from clusterrun.runs.logs import read_log
 
 IN_SETUP = "in setup"
+WAITING_FOR = "waiting for"
 _SETUP_FAILED = f"{OWN_LINE}setup failed"  # as the script's template words it
 
 # For a job whose log says nothing: most often, it never started.
@@ -86,6 +88,8 @@ def _reconcile(status: RunStatus, queue: Queue) -> RunStatus:
     except SchedulerError as error:
         return replace(status, reason=f"as last recorded; {' '.join(str(error).split())}")
     if job and not job.over:
+        if status.waits_for and _end_if_waiting_in_vain(journal, status, status.waits_for, job, queue):
+            return read_status(journal.run)
         return _with_live_job(status, job)
 
     # Whoever has the lock is changing the run just now, and knows better.
@@ -98,10 +102,27 @@ def _reconcile(status: RunStatus, queue: Queue) -> RunStatus:
     return read_status(journal.run)
 
 
+def _end_if_waiting_in_vain(
+    journal: Journal, status: RunStatus, awaited: events.WaitsFor, job: QueuedJob, queue: Queue
+) -> bool:
+    """The job's own gate would end the run too, but only after the wait for nodes."""
+    earlier = read_status(folder_of(awaited))
+    why = why_in_vain(earlier) if earlier.state.final else None
+    if why is None:
+        return False
+    with contextlib.suppress(Busy, OSError, SchedulerError), journal.locked(timeout=0):
+        if len(journal.status().history) == len(status.history):
+            record_end(journal, status, why)
+            queue.cancel(job.id)
+    return True
+
+
 def _with_live_job(status: RunStatus, job: QueuedJob) -> RunStatus:
     """What the queue knows and the journal doesn't."""
-    if job.workdir not in ("", str(status.run_dir)):
+    if job.workdir not in ("", status.own_job_workdir or str(status.run_dir)):
         return replace(status, reason=f"its job looks for it in {job.workdir}; move it back, or cancel the run")
+    if status.waits_for and (status.local or job.reason == "Dependency"):
+        return replace(status, state=State.PENDING, reason=f"{WAITING_FOR} {status.waits_for.id}")
     if job.waiting:
         return replace(status, state=State.PENDING, reason=job.reason)
     if job.state != "RUNNING":
@@ -137,7 +158,13 @@ def _why_gone(status: RunStatus, job: QueuedJob | None, queue: Queue) -> Diagnos
         return Diagnosis(Cause.CANCELLED, "the job left the queue without starting")
     if not log.exists():
         return Diagnosis(Cause.ERROR, f"SLURM could not start the job. Can the nodes write to {status.run_dir}?")
-    if life.is_supervised and not setup_failed:
+    return why_script_ended(status, was_claimed=life.is_supervised and not setup_failed)
+
+
+def why_script_ended(status: RunStatus, *, was_claimed: bool) -> Diagnosis:
+    """For a script that ended by itself and left its run live. `was_claimed` says that its supervisor had started."""
+    lines = read_log(RunDir(status.run_dir).job_log(status.slurm_job_id), Signatures()).last_lines.splitlines()
+    if was_claimed:
         last_words = tuple(line for line in lines[-3:] if not line.startswith(OWN_LINE))
         return Diagnosis(Cause.KILLED, "its supervisor died", evidence=last_words)
     return Diagnosis(Cause.ERROR, "the script ended before the supervisor started:", evidence=tuple(lines[-6:]))

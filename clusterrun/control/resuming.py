@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from clusterrun.backends.errors import SchedulerError
-from clusterrun.backends.submission import send
 from clusterrun.control.preparing import render, snapshot_warnings, without_secrets
-from clusterrun.control.starting import failure, require_means, store
+from clusterrun.control.reconcile import current_statuses
+from clusterrun.control.starting import failure, require_means, send_to_queue, store
+from clusterrun.control.waiting import folder_of, require_can_wait
 from clusterrun.errors import BadInput
 from clusterrun.records import events
 from clusterrun.records.batch import Batch
@@ -19,6 +19,7 @@ from clusterrun.records.state import State
 from clusterrun.runs import registry
 from clusterrun.runs.code.selection import select_code
 from clusterrun.runs.journal.status import RunStatus
+from clusterrun.runs.journal.status_text import how_to_go_on
 from clusterrun.runs.journal.store import Journal
 from clusterrun.runs.layout import RunDir
 from clusterrun.runs.plans import read_plan, recovery_policy, write_plan
@@ -28,18 +29,33 @@ from clusterrun.spec.plan import Plan, with_overrides
 
 def resume(journal: Journal, overrides: Sequence[str]) -> tuple[str, ...]:
     """Returns the plan's new warnings. The run keeps the batch that it had shrunk to, unless told another."""
-    run = journal.run
     with journal.locked():
         status = journal.status()
         if status.state not in (State.FAILED, State.CANCELLED):
             raise BadInput(f"{status.id} is {status.state}. Only a run that failed or was cancelled can be resumed.")
+        if status.in_own_job:
+            raise BadInput(f"{status.id} ran in your own job, which clusterrun can't submit.\n{how_to_go_on(status)}")
+        plan = _plan_to_resume_with(status, read_plan(journal.run), overrides)
+        return resume_with(journal, plan, overrides, send_to_queue)
+
+
+def resume_with(
+    journal: Journal, plan: Plan, overrides: Sequence[str], hand_over: Callable[[Journal], None]
+) -> tuple[str, ...]:
+    """Takes an ended run up with `plan`, which `overrides` made of its old one. `hand_over` gives the run its job."""
+    run = journal.run
+    with journal.locked():
+        status = journal.status()
         old_plan = read_plan(run)
         old_script = run.script.read_text(encoding="utf-8")
-        plan = _plan_to_resume_with(status, old_plan, overrides)
         require_means(plan)
         batch = _batch_to_resume_with(status, plan, overrides)
         changed = _samples_per_step(plan, batch) != _samples_per_step(old_plan, status.batch)
-        script = render(plan, status.id, run.path)
+        script = render(plan, status.id, run.path, waits=bool(status.waits_for))
+        if status.waits_for:
+            (earlier,) = current_statuses([folder_of(status.waits_for)])
+            if earlier.state is not State.COMPLETED:
+                require_can_wait(earlier, plan, script)
         snapshot = select_code(plan) if plan.job.snapshot else None
         provenance = read_provenance(run)
         new_code = changed_files(run, provenance) if provenance else {}
@@ -54,7 +70,7 @@ def resume(journal: Journal, overrides: Sequence[str]) -> tuple[str, ...]:
                         attempt = len(status.attempts) + 1
                         text = f"{describe_changes(new_code)} `resume` took it up, from attempt {attempt} on."
                         journal.append(events.CodeChanged(attempt, new_code, text))
-                send(journal, os.environ)
+                hand_over(journal)
         except (SchedulerError, OSError) as error:
             journal.append(events.ResumeRefused(failure(error)))
             write_plan(run, old_plan)
@@ -71,6 +87,8 @@ def resume(journal: Journal, overrides: Sequence[str]) -> tuple[str, ...]:
             f"{provenance.job_file} has changed, but a run keeps the job as it was submitted. "
             "To change it, pass KEY.PATH=VALUE to `resume`."
         )
+    if status.life.trained:
+        warnings.append("The training has completed, so only `after` runs again.")
     if changed:
         warnings.append("The effective batch differs from what the run has used so far.")
     return tuple(warnings)

@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 
 from clusterrun.backends.errors import Refused, SchedulerError, Unreachable
 from clusterrun.backends.slurm.queue import slurm_is_installed
 from clusterrun.backends.submission import send
 from clusterrun.control.preparing import RUNS_FOLDER, Submission
+from clusterrun.control.waiting import job_to_wait_for
 from clusterrun.errors import BadInput
 from clusterrun.notify.url import check_url
 from clusterrun.records import events
@@ -23,8 +25,12 @@ from clusterrun.runs.provenance import record_provenance
 from clusterrun.spec.plan import Plan
 
 
-def start(submission: Submission) -> None:
-    """If this fails, it leaves nothing behind."""
+def send_to_queue(journal: Journal) -> None:
+    send(journal, os.environ, after=job_to_wait_for(journal.status().waits_for))
+
+
+def start(submission: Submission, hand_over: Callable[[Journal], None] = send_to_queue) -> None:
+    """If this fails, it leaves nothing behind. `hand_over` gives the new run its job."""
     run = submission.run
     plan = submission.plan
     job = plan.job
@@ -49,8 +55,10 @@ def start(submission: Submission) -> None:
             journal.append(created)
             if submission.existing_checkpoint:
                 journal.append(submission.existing_checkpoint)
+            if submission.after:
+                journal.append(submission.after)
             registry.register(submission.id, run)
-            send(journal, os.environ)
+            hand_over(journal)
     except (SchedulerError, OSError) as error:
         registry.forget(submission.id)
         _remove(run, made)

@@ -180,3 +180,7 @@ class Cause(Word):
 
 
 FAULTS = tuple(cause for cause in Cause if not cause.traits.routine)
+
+
+# The ways in which a run loses its allocation through no doing of its own or its owner's.
+ALLOCATION_ENDED = (Cause.TIME_LIMIT, Cause.PREEMPTED, Cause.REQUEUED, Cause.NODE_FAILURE)

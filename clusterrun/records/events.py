@@ -16,6 +16,7 @@ from clusterrun.records.attempt import Diagnosis, Outcome
 from clusterrun.records.batch import Batch
 from clusterrun.records.decisions import Decision
 from clusterrun.records.observations import ShrinkEffect, Start
+from clusterrun.records.phase import PhaseName
 from clusterrun.records.state import State
 
 BY_NAME: dict[str, type[Event]] = {}
@@ -59,6 +60,14 @@ class CheckpointFound(Event, kind="checkpoint_found"):
 
 
 @dataclass(frozen=True)
+class WaitsFor(Event, kind="waits_for"):
+    """From `submit --after`: nothing of this run starts until that one has completed."""
+
+    id: str
+    run_dir: str
+
+
+@dataclass(frozen=True)
 class CancelRequested(Event, kind="cancel_requested"):
     pass
 
@@ -92,6 +101,15 @@ class Submitting(Event, kind="submitting"):
 @dataclass(frozen=True)
 class Submitted(Event, kind="submitted"):
     job_id: str
+    # Set only by `clusterrun run`, whose job is the user's own: the working directory that SLURM lists it with.
+    own_job_workdir: str = ""
+
+
+@dataclass(frozen=True)
+class WaitOver(Event, kind="wait_over"):
+    """The run that this one waited for has completed."""
+
+    id: str
 
 
 @dataclass(frozen=True)
@@ -106,6 +124,22 @@ class Allocated(Event, kind="allocated"):
     job_id: str
     restarts: int  # how often SLURM has requeued the job; with its id, this names the allocation
     log_offset: int  # where this allocation's part of the job's log begins
+
+
+# Around the training
+
+
+@dataclass(frozen=True)
+class PhaseStarted(Event, kind="phase_started"):
+    name: PhaseName
+    node: str
+
+
+@dataclass(frozen=True)
+class PhaseEnded(Event, kind="phase_ended"):
+    name: PhaseName
+    seconds: float
+    failure: str = ""  # why it did not reach its end
 
 
 # During an attempt
@@ -167,6 +201,7 @@ class AttemptEnded(Event, kind="attempt_ended"):
     diagnosis: Diagnosis | None  # None where the program completed
     outcome: Outcome
     decision: Decision
+    after_follows: bool = False  # the training has completed, and the run still has its `after` lines to do
 
 
 @dataclass(frozen=True)

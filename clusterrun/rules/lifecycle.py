@@ -22,14 +22,18 @@ from clusterrun.records.attempt import Diagnosis, Outcome
 from clusterrun.records.causes import Cause, Remedy
 from clusterrun.records.decisions import Complete, Decision, Stop
 from clusterrun.records.events import Event
+from clusterrun.records.phase import PhaseName
 from clusterrun.records.state import State
+
+# The exit status of a job whose run goes on in another. It is not 0, or a job that depends on it would start too early.
+CONTINUES_ELSEWHERE = 75
 
 
 class LifeState(enum.Enum):
     NEW = enum.auto()  # created or resumed; the queue has not heard of it
     SUBMITTING = enum.auto()  # `sbatch` is being called, and a job may or may not exist
     QUEUED = enum.auto()  # its job waits, or runs `setup`
-    ALLOCATED = enum.auto()  # a supervisor holds it, and no attempt is open
+    ALLOCATED = enum.auto()  # a supervisor holds it, and no attempt is open; `before`, `stage` and `after` run here
     TRAINING = enum.auto()  # an attempt is open
     DIAGNOSED = enum.auto()  # the attempt is being saved and ended or, under `via: none`, left alone
     LEAVING = enum.auto()  # the attempt has ended, and the next one needs a new allocation
@@ -49,6 +53,7 @@ class Move(enum.Enum):
     RELAUNCH = enum.auto()
     LEAVE = enum.auto()
     COMPLETE = enum.auto()
+    FINISH = enum.auto()  # completes a run whose `after` lines followed its last attempt
     FAIL = enum.auto()
     CANCEL = enum.auto()
     RESUME = enum.auto()
@@ -61,7 +66,8 @@ _LIVE = _WAITING | _IN_ATTEMPT | _BETWEEN_ATTEMPTS
 
 # For each move: the states that allow it, and the state that it leads to.
 TRANSITIONS: dict[Move, tuple[frozenset[LifeState], LifeState]] = {
-    Move.SUBMIT: (_BETWEEN_ATTEMPTS | {LifeState.NEW, LifeState.SUBMITTING}, LifeState.SUBMITTING),
+    # A queued job submits another where it has started before the run that it waits for has ended.
+    Move.SUBMIT: (_BETWEEN_ATTEMPTS | _WAITING, LifeState.SUBMITTING),
     Move.ENQUEUE: (frozenset({LifeState.SUBMITTING}), LifeState.QUEUED),
     Move.REQUEUE: (_BETWEEN_ATTEMPTS | {LifeState.SUBMITTING}, LifeState.QUEUED),
     # SLURM may requeue a job at any moment, so the next supervisor can find the run in any state between attempts.
@@ -72,6 +78,7 @@ TRANSITIONS: dict[Move, tuple[frozenset[LifeState], LifeState]] = {
     Move.RELAUNCH: (_IN_ATTEMPT, LifeState.ALLOCATED),
     Move.LEAVE: (_IN_ATTEMPT, LifeState.LEAVING),
     Move.COMPLETE: (_IN_ATTEMPT, LifeState.COMPLETED),
+    Move.FINISH: (frozenset({LifeState.ALLOCATED}), LifeState.COMPLETED),
     Move.FAIL: (_LIVE, LifeState.FAILED),
     Move.CANCEL: (_LIVE, LifeState.CANCELLED),
     Move.RESUME: (frozenset({LifeState.FAILED, LifeState.CANCELLED}), LifeState.NEW),
@@ -103,6 +110,8 @@ class Life:
     former_holders: tuple[events.Allocated, ...] = ()
     attempts: int = 0
     attempts_with_holder: int = 0
+    prepared_by: events.Allocated | None = None  # the allocation in which `before` completed
+    trained: bool = False  # an attempt has completed, so no other starts, even after `resume`
 
     @property
     def public_state(self) -> State:
@@ -130,6 +139,8 @@ class Life:
 def move_of(event: Event) -> Move | None:
     """None for an event that leaves the state as it is."""
     match event:
+        case events.AttemptEnded(after_follows=True):
+            return Move.RELAUNCH
         case events.AttemptEnded(decision=Complete()):
             return Move.COMPLETE
         case events.AttemptEnded(decision=Stop(), diagnosis=Diagnosis(cause=Cause.CANCELLED)):
@@ -138,6 +149,8 @@ def move_of(event: Event) -> Move | None:
             return Move.FAIL
         case events.AttemptEnded():
             return Move.LEAVE if event.decision.through_the_queue else Move.RELAUNCH
+        case events.Finished(state=State.COMPLETED):
+            return Move.FINISH
         case events.Finished():
             return Move.CANCEL if event.state is State.CANCELLED else Move.FAIL
     return _PLAIN_MOVES.get(type(event))
@@ -152,6 +165,8 @@ def check(life: Life, event: Event) -> None:
         raise NotAllowed(f"a run that is {life.state.name} can't {move.name}")
     if life.cancel_requested and move in _NOT_ONCE_CANCELLED:
         raise NotAllowed(f"a run that is being cancelled can't {move.name}")
+    if move is (Move.START if life.trained else Move.FINISH):
+        raise NotAllowed(f"a run whose training has {'' if life.trained else 'not '}completed can't {move.name}")
 
 
 def advance(life: Life, event: Event) -> Life:
@@ -162,11 +177,17 @@ def advance(life: Life, event: Event) -> Life:
         case events.CancelRequested():
             return replace(life, cancel_requested=True)
         case events.Submitted():
-            return replace(life, job_ids=(*life.job_ids, event.job_id))
+            # `clusterrun run` can take a run up again in the very allocation that it ended in.
+            former = tuple(holder for holder in life.former_holders if holder.job_id != event.job_id)
+            return replace(life, job_ids=(*life.job_ids, event.job_id), former_holders=former)
         case events.Allocated():
             return _change_holder(life, event)
         case events.AttemptStarted():
             return replace(life, attempts=life.attempts + 1, attempts_with_holder=life.attempts_with_holder + 1)
+        case events.AttemptEnded(decision=Complete()):
+            return replace(life, trained=True)
+        case events.PhaseEnded(name=PhaseName.BEFORE, failure=""):
+            return replace(life, prepared_by=life.holder)
         case events.Resumed():
             return replace(_change_holder(life, None), cancel_requested=False)
     return life
@@ -238,12 +259,22 @@ def cancellation(life: Life, schedulers_word: Diagnosis | None = None) -> Diagno
 def can_outlast(life: Life, obstacle: Diagnosis) -> bool:
     """Whether a new allocation may get past something that kept an attempt from starting in this one."""
     if obstacle.cause is Cause.TIME_LIMIT:
-        return life.attempts_with_holder > 0  # else staging alone takes all the time, and would again
+        # An allocation that got nothing done was too short for what it began with, and the next would be too.
+        return life.attempts_with_holder > 0 or (life.prepared_by is not None and life.prepared_by == life.holder)
     return obstacle.cause.traits.remedy in (Remedy.RESTART, Remedy.NEW_ALLOCATION, Remedy.EXCLUDE_NODE)
 
 
-def end_attempt(life: Life, diagnosis: Diagnosis | None, outcome: Outcome, decision: Decision) -> Event:
-    return events.AttemptEnded(life.attempts, diagnosis, outcome, decision)
+def end_attempt(
+    life: Life, diagnosis: Diagnosis | None, outcome: Outcome, decision: Decision, *, has_after: bool = False
+) -> Event:
+    """With `has_after`, an attempt that completes does not yet complete the run."""
+    after_follows = has_after and isinstance(decision, Complete)
+    return events.AttemptEnded(life.attempts, diagnosis, outcome, decision, after_follows)
+
+
+def complete_run() -> Event:
+    """For a run whose training and `after` lines have both completed."""
+    return events.Finished(State.COMPLETED, "")
 
 
 def end_run(life: Life, why: Diagnosis, outcome: Outcome | None = None) -> Event:

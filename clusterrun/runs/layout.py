@@ -7,6 +7,8 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from clusterrun.records.phase import Phase
+
 
 @dataclass(frozen=True)
 class RunDir:
@@ -97,6 +99,9 @@ class RunDir:
     def job_log(self, job_id: str | None) -> Path:
         """The output of the batch script and the supervisor. A local run has no SLURM job."""
         return self.path / (f"slurm-{job_id}.log" if job_id else "local.log")
+
+    def phase_log(self, phase: Phase) -> Path:
+        return self.path / f"{phase.name}-{phase.number}.log"
 
     def attempt(self, number: int) -> AttemptDir:
         return AttemptDir(self.attempts / str(number))

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Container
 from pathlib import Path
 
 from clusterrun.records.attempt import Diagnosis
+from clusterrun.records.causes import Cause
 from clusterrun.rules.diagnosis.log_text import LogDigest, clean_lines, examine
 from clusterrun.rules.diagnosis.signatures import Signatures
 from clusterrun.rules.diagnosis.slurm_log import ending_in
@@ -26,11 +28,11 @@ def read_log(path: Path, signatures: Signatures, *, mark: int = 0, most_bytes: i
     return examine(clean_lines(tail[cut:]), signatures, earlier=clean_lines(tail[:cut]))
 
 
-def logged_ending(log: Path, offset: int) -> Diagnosis | None:
+def logged_ending(log: Path, offset: int, among: Container[Cause] = tuple(Cause)) -> Diagnosis | None:
     """How SLURM ended a job. `offset` is where one allocation's part of the log begins: a requeued job appends."""
     try:
         with log.open("rb") as file:
             file.seek(max(offset, file.seek(0, os.SEEK_END) - TAIL_BYTES))
-            return ending_in(clean_lines(file.read(TAIL_BYTES)))
+            return ending_in(clean_lines(file.read(TAIL_BYTES)), among)
     except OSError:
         return None

@@ -10,6 +10,8 @@ from clusterrun.rules.recovery import Policy
 from clusterrun.rules.stalls.deadlines import Timeouts
 from clusterrun.runs.files import read_json, write_json
 from clusterrun.runs.layout import RunDir
+from clusterrun.runs.live.orders import Container
+from clusterrun.spec.job import Job
 from clusterrun.spec.plan import Plan
 from clusterrun.spec.shell.placeholders import uses
 
@@ -31,6 +33,14 @@ def write_environment(run: RunDir, env: Mapping[str, str]) -> None:
 def read_environment(run: RunDir) -> dict[str, str]:
     """The submitter's, kept for as long as the run lives."""
     return dict(read_json(run.environment)["env"])
+
+
+def container_of(job: Job) -> Container | None:
+    """The container that the job's commands run in, if it has one."""
+    section = job.container
+    if not section or not section.image:
+        return None
+    return Container(str(job.workdir / section.image), section.runtime or "apptainer", section.mounts)
 
 
 def timeouts_of(plan: Plan) -> Timeouts:

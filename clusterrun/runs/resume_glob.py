@@ -36,7 +36,8 @@ def pattern_of(job: Job, run: RunDir) -> str:
     """The job's `resume.glob` with its placeholders filled. Empty, and so matching nothing, if it has none."""
     if not job.resume:
         return ""
-    values = {name: glob.escape(value) for name, value in (job.vars | {"run_dir": str(run.path)}).items()}
+    texts = {"run_id": run.id} | job.vars | {"run_dir": str(run.path)}
+    values = {name: glob.escape(value) for name, value in texts.items()}
     return os.path.expanduser(fill_text(job.resume.glob, values))  # noqa: PTH111
 
 

@@ -28,6 +28,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, WithJsonSchema, field_validator, model_validator
 
 from clusterrun.errors import Mistake
+from clusterrun.spec.container import ContainerSection
 from clusterrun.spec.reading.values import (
     AMOUNT,
     SCALAR,
@@ -229,6 +230,9 @@ class Job(Section):
         default=(), description="Bash lines, run once in each allocation. The command sees what they set."
     )
     stage: BashLines = Field(default=(), description="Bash lines, run once on each node of each allocation.")
+    before: BashLines = Field(default=(), description="Bash lines, run once in the run, before its first attempt.")
+    after: BashLines = Field(default=(), description="Bash lines, run once the training has completed.")
+    container: ContainerSection | None = Field(default=None, description="The image that the command runs in.")
     env: Variables = Field(default={}, description="Environment variables for the command, as literal values.")
     vars: Variables = Field(default={}, description="Your own placeholders for command and env.")
     launch: Choice[Literal["ranks", "self"]] = Field(
@@ -253,6 +257,9 @@ class Job(Section):
     notify: Annotated[tuple[Notifier, ...], BeforeValidator(_to_notifiers)] = Field(
         default=(), description="Whom to tell about a recovery, a failure or the end."
     )
+    unsettled: BashLines = Field(
+        default=(), description="What `import` could not carry over. The job is refused while any is left."
+    )
 
     @property
     def tasks_per_node(self) -> int:
@@ -272,6 +279,6 @@ class Job(Section):
     @classmethod
     def _check_vars_hide_no_placeholder(cls, variables: dict[str, Text]) -> dict[str, str]:
         for name in variables:
-            if name in BUILT_IN:
+            if name in BUILT_IN and name != "run_id":  # jobs had their own before it was built in, and keep it
                 raise Mistake(name, f"but {{{name}}} is a built-in placeholder.\nChoose another name.")
         return variables

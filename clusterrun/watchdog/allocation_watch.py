@@ -17,6 +17,7 @@ from clusterrun.records.attempt import Diagnosis
 from clusterrun.records.causes import Cause
 from clusterrun.rules import lifecycle
 from clusterrun.rules.diagnosis.slurm_log import job_ending
+from clusterrun.runs.step_logs import own_jobs_ending
 from clusterrun.spec.job import Job
 from clusterrun.watchdog.owned_journal import OwnedJournal, RunLost
 
@@ -97,7 +98,7 @@ class AllocationWatch:
         return None
 
     def logged_ending(self) -> Diagnosis | None:
-        return self.allocation.why_ended(self.log_offset)
+        return self.allocation.why_ended(self.log_offset) or own_jobs_ending(self._journal.status())
 
     def log_size(self) -> int:
         log = self.allocation.log

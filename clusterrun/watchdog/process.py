@@ -13,6 +13,7 @@ from clusterrun.backends.slurm.allocation import SlurmAllocation
 from clusterrun.errors import BadInput
 from clusterrun.notify.sender import NotificationSender
 from clusterrun.rules.diagnosis.slurm_log import OWN_LINE
+from clusterrun.runs.journal.store import Journal
 from clusterrun.runs.layout import RunDir
 from clusterrun.runs.live.supervisor_heartbeat import start_beating
 from clusterrun.runs.plans import read_plan
@@ -43,6 +44,7 @@ def main(run: RunDir) -> int:
 def _supervise(run: RunDir) -> int:
     collect_garbage_seldom()
     plan = read_plan(run)
+    run = RunDir(run.path, Journal(run).status().id)  # `resume.glob` may hold the id
     restore_commands(run)
     allocation = _allocation(run, plan)
     journal = OwnedJournal(run, allocation)

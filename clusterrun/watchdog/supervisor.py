@@ -1,8 +1,9 @@
 """The supervisor's loop.
 
 One supervisor runs in each allocation of a run. It claims the run, and from then on does what the run's state in the
-journal calls for: start an attempt, watch it to its end, or hand the run over to a new allocation. It keeps no state
-of its own that matters, so a supervisor that is restarted at any point takes up where the journal stands.
+journal calls for: run `before`, start an attempt, watch it to its end, run `after`, or hand the run over to a new
+allocation. It keeps no state of its own that matters, so a supervisor that is restarted at any point takes up where the
+journal stands.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from clusterrun.records import events
 from clusterrun.records.attempt import Diagnosis, Outcome
 from clusterrun.records.causes import Cause
 from clusterrun.records.decisions import Complete, Decision, Route
+from clusterrun.records.phase import PhaseName
 from clusterrun.records.state import State
 from clusterrun.rules import lifecycle
 from clusterrun.rules.checks.start import must_resume
@@ -37,10 +39,10 @@ from clusterrun.watchdog.attempt.ports import reserved_port
 from clusterrun.watchdog.attempt.watching import LiveAttempt
 from clusterrun.watchdog.handover import Handover
 from clusterrun.watchdog.owned_journal import OwnedJournal, RunLost
+from clusterrun.watchdog.phases import run_phase
 from clusterrun.watchdog.preparation import fence_stragglers, stage
 
 _EXIT_STATUSES = {State.COMPLETED: 0, State.FAILED: 1, State.CANCELLED: 1}
-_CONTINUES_ELSEWHERE = 75  # not 0, or a job that depends on this one would start too early
 
 
 class Supervisor:
@@ -65,16 +67,19 @@ class Supervisor:
         if self._attempt:
             self._attempt.ending.let_saves_finish()
         self._journal.disk_reserve.release()
-        if status.state is State.CANCELLED and not self._watch.signalled:
+        # The user's own job is not ours to end: it may be a shell, or a script with more to do.
+        if status.state is State.CANCELLED and not self._watch.signalled and not status.in_own_job:
             with contextlib.suppress(SchedulerError):
                 with_second_try(self._allocation.cancel)
-        return _EXIT_STATUSES.get(status.state, _CONTINUES_ELSEWHERE)
+        return _EXIT_STATUSES.get(status.state, lifecycle.CONTINUES_ELSEWHERE)
 
     def _follow_the_state(self) -> RunStatus:
         """Returns once the run has ended, or is back in the queue."""
         while True:
             status = self._journal.status()
             match status.life.state:
+                case LifeState.ALLOCATED if status.life.trained:
+                    self._run_after(status)
                 case LifeState.ALLOCATED:
                     self._start_attempt(status)
                 case LifeState.TRAINING | LifeState.DIAGNOSED:
@@ -105,29 +110,50 @@ class Supervisor:
             self._close_last_allocation(self._journal.status())
             if not self._journal.status().life.is_over:
                 self._journal.record(events.Allocated(allocation.job_id, allocation.restarts, self._watch.log_offset))
+            if status.in_own_job:
+                self._readmit_nodes(status)
             return True
+
+    def _readmit_nodes(self, status: RunStatus) -> None:
+        """The user's own job gets its nodes with no say of ours, and the run must not claim to avoid one of them."""
+        for node in status.excluded_nodes:
+            if node in self._allocation.nodes:
+                text = f"The job has {node} again. To keep away from it, add `#SBATCH --exclude={node}`."
+                self._journal.record(events.Note(text, node))
 
     def _close_last_allocation(self, status: RunStatus) -> None:
         """Record what its supervisor did not live to: the end of its attempt, or a cancellation."""
         logged = holders_ending(status)
         cancelled = lifecycle.cancellation(status.life, logged)
         if status.open_attempt:
-            # Only a node's death takes the supervisor without a line in the log.
-            why = (
-                cancelled or logged or status.open_attempt.diagnosis or job_ending(Cause.NODE_FAILURE, confirmed=False)
-            )
+            why = cancelled or logged or status.open_attempt.diagnosis or _unseen_ending(status)
             order_to_end(status, grace_seconds=1)
             self._conclude(why, abandoned_outcome(status, why.cause) or Outcome(), None, allocation_serves=False)
         elif cancelled:
             self._journal.record(lifecycle.end_run(status.life, cancelled))
 
+    def _prepare(self, status: RunStatus) -> Diagnosis | None:
+        """Do what an allocation needs once, unless that is done. Returns what keeps the run from going on in it."""
+        obstacle = self._watch.interruption()
+        if obstacle or status.life.attempts_with_holder:
+            return obstacle
+        fence_stragglers(status, self._watch)
+        return (
+            run_phase(PhaseName.BEFORE, self._plan, self._journal, self._watch)  # `stage` may copy what it makes
+            or stage(self._plan, status, self._watch)
+            or self._watch.interruption()
+        )
+
+    def _run_after(self, status: RunStatus) -> None:
+        obstacle = self._prepare(status) or run_phase(PhaseName.AFTER, self._plan, self._journal, self._watch)
+        if obstacle:
+            self._give_up_allocation(obstacle)
+        else:
+            self._journal.record(lifecycle.complete_run())
+
     def _start_attempt(self, status: RunStatus) -> None:
         """Run one attempt to its end, unless something keeps it from starting."""
-        obstacle = self._watch.interruption()
-        if not obstacle and not status.life.attempts_with_holder:
-            fence_stragglers(status, self._watch)
-            obstacle = stage(self._plan, status, self._watch) or self._watch.interruption()
-        if obstacle:
+        if obstacle := self._prepare(status):
             self._give_up_allocation(obstacle)
             return
 
@@ -138,6 +164,7 @@ class Supervisor:
             launch = launching.launch_for(
                 self._plan,
                 self._journal.run,
+                run_id=status.id,
                 attempt=number,
                 batch=status.batch,
                 nodes=self._allocation.nodes,
@@ -225,7 +252,8 @@ class Supervisor:
                     checkpoint_path=status.attempts[-1].checkpoint,
                 )
                 decision = decide(situation, self._policy)
-            self._journal.record(lifecycle.end_attempt(status.life, diagnosis, outcome, decision))
+            has_after = bool(self._plan.job.after)
+            self._journal.record(lifecycle.end_attempt(status.life, diagnosis, outcome, decision, has_after=has_after))
             ended = self._journal.status().attempts[-1]
         partition = self._plan.site.partition_name or os.environ.get("SLURM_JOB_PARTITION")
         usage.record_attempt(self._plan.site.usage_dir, usage.summarise(status.id, partition, ended))
@@ -241,3 +269,10 @@ class Supervisor:
 
     def _checkpoints(self, status: RunStatus) -> list[FoundCheckpoint]:
         return launching.checkpoints_of(self._plan.job, self._journal.run, status.bad_checkpoints)
+
+
+def _unseen_ending(status: RunStatus) -> Diagnosis:
+    """For an allocation that ended with no word from SLURM or from its supervisor."""
+    if status.in_own_job:  # SLURM kills the supervisor as soon as the user's script has died of SIGTERM
+        return Diagnosis(Cause.REQUEUED, "the job was requeued, and why was not seen", confirmed=False)
+    return job_ending(Cause.NODE_FAILURE, confirmed=False)  # nothing else takes the supervisor without a line

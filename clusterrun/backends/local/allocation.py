@@ -58,6 +58,9 @@ class LocalAllocation:
     def start_on_each_node(self, argv: Sequence[str], env: Mapping[str, str], workdir: str, log: Path) -> Tasks:
         return _Processes(argv, [env], workdir, log)
 
+    def start_on_first_node(self, argv: Sequence[str], env: Mapping[str, str], workdir: str, log: Path) -> Tasks:
+        return _Processes(argv, [env], workdir, log)
+
     def left_running(self, log: Path) -> Tasks:
         return Orphans(log, lambda process: tree.kill([*tree.descendants(process.pid), process]))
 

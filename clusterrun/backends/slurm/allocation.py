@@ -17,6 +17,7 @@ from clusterrun.backends.orphans import Orphans
 from clusterrun.backends.slurm.clusters import directed_to, enclosing_cluster, is_remote
 from clusterrun.backends.slurm.commands import error_from, run_slurm, sigterm_held_back
 from clusterrun.backends.slurm.inventory import try_script
+from clusterrun.backends.slurm.task_layout import cpus_on_nodes, without_task_layout
 from clusterrun.backends.tasks import task_argv
 from clusterrun.records.attempt import Diagnosis
 from clusterrun.records.causes import Cause
@@ -38,6 +39,13 @@ _BUSY = re.compile(
     re.IGNORECASE,
 )
 _BUSY_PATIENCE_SECONDS = 600
+_FOR_EVERY_STEP = (
+    "--export=ALL",  # or it follows the job's --export, and hides the setup from the command
+    # Whatever the site's defaults: when one task ends, the others may have a checkpoint to save.
+    "--kill-on-bad-exit=0",
+    "--wait=0",
+    "--immediate=5",  # an srun that waits through an outage goes on waiting for minutes after it
+)
 
 
 class SlurmAllocation:
@@ -67,6 +75,14 @@ class SlurmAllocation:
 
     def start_on_each_node(self, argv: Sequence[str], env: Mapping[str, str], workdir: str, log: Path) -> Tasks:
         return _Srun([*self._srun(1), "--label", *argv], directed_to(self._remote, env), workdir, log)
+
+    def start_on_first_node(self, argv: Sequence[str], env: Mapping[str, str], workdir: str, log: Path) -> Tasks:
+        cpus = cpus_on_nodes(os.environ)[0]
+        layout = ["--nodes=1", f"--nodelist={self.nodes[0]}", "--ntasks=1", "--ntasks-per-node=1"]
+        srun = ["srun", *layout, f"--cpus-per-task={cpus}", *_FOR_EVERY_STEP]
+        # With this, an `srun` among the user's lines doesn't wait for ever for the CPUs that this step holds.
+        overlapping = without_task_layout(env) | {"SLURM_OVERLAP": "1"}
+        return _Srun([*srun, *argv], directed_to(self._remote, overlapping), workdir, log)
 
     def left_running(self, log: Path) -> Tasks:
         return Orphans(log, psutil.Process.terminate)  # srun passes that on as SIGKILL
@@ -106,11 +122,7 @@ class SlurmAllocation:
             # MASTER_ADDR and the blame of a node rely on tasks in the order of `nodes`. From 26.05, `block` follows
             # the network's topology instead.
             f"--distribution=plane={tasks_per_node}",
-            "--export=ALL",  # or it follows the job's --export, and hides the setup from the command
-            # Whatever the site's defaults: when one task ends, the others may have a checkpoint to save.
-            "--kill-on-bad-exit=0",
-            "--wait=0",
-            "--immediate=5",  # an srun that waits through an outage goes on waiting for minutes after it
+            *_FOR_EVERY_STEP,
         ]
 
 

@@ -1,6 +1,7 @@
 """Asks SLURM what the cluster has, and whether it would take a script."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 
 from clusterrun.backends.slurm.commands import run_slurm
@@ -13,6 +14,12 @@ def live_partitions() -> list[LivePartition]:
         run_slurm("scontrol", "--all", "--oneliner", "show", "partition"),
         run_slurm("sinfo", "--all", "--exact", "--noheader", f"--format={SINFO_FORMAT}"),
     )
+
+
+def node_address(node: str) -> str | None:
+    """The node's NodeAddr, by which SLURM itself reaches it. None if SLURM gives none."""
+    found = re.search(r"(?:^|\s)NodeAddr=([^\s(]\S*)", run_slurm("scontrol", "--oneliner", "show", "node", node))
+    return found[1] if found else None
 
 
 def try_script(script: str, env: Mapping[str, str] = os.environ, exclude: Sequence[str] = ()) -> None:

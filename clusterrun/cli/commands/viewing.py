@@ -44,14 +44,20 @@ def logs(
         int | None, typer.Option("--lines", "-n", metavar="N", min=0, help="Begin N lines before the end.")
     ] = None,
     job: Annotated[bool, typer.Option("--job", help="Print the output of `setup` and of the supervisor.")] = False,
+    before: Annotated[bool, typer.Option("--before", help="Print the output of the job's `before` lines.")] = False,
+    after: Annotated[bool, typer.Option("--after", help="Print the output of the job's `after` lines.")] = False,
 ) -> None:
     """Print a rank's log."""
     from clusterrun import api
     from clusterrun.cli.views import log_view
+    from clusterrun.records.phase import PhaseName
 
     if job and rank is not None:
         raise BadInput("--job prints no rank's log.\nDrop --job or --rank.")
-    log_view.show(api.status(run), rank=rank, attempt=attempt, lines=lines, job=job, follow=follow)
+    phase = PhaseName.BEFORE if before else PhaseName.AFTER if after else None
+    if phase and ((before and after) or job or rank is not None or attempt is not None):
+        raise BadInput(f"--{phase} prints a log of its own.\nGive it without the options that choose another.")
+    log_view.show(api.status(run), rank=rank, attempt=attempt, lines=lines, job=job, follow=follow, phase=phase)
 
 
 @app.command(epilog=examples("explain asr-7k2q"))

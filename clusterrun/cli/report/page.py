@@ -21,6 +21,7 @@ from clusterrun.cli.views.time_use import time_use
 from clusterrun.probe.durations import format_duration
 from clusterrun.records.attempt import Attempt
 from clusterrun.records.decisions import Action
+from clusterrun.records.phase import Phase
 from clusterrun.rules.diagnosis.tracebacks import shorten
 from clusterrun.rules.memory_growth import describe_growth
 from clusterrun.rules.ranks import name_ranks
@@ -66,6 +67,16 @@ class _Story:
     log: str
 
 
+@dataclass(frozen=True)
+class _PhaseBar:
+    """A start of `before` or `after`, on the timeline."""
+
+    name: str
+    kind: str
+    left: float
+    width: float
+
+
 def render_report(run: RunStatus) -> str:
     folder = RunDir(run.run_dir)
     now = time.time()
@@ -97,6 +108,7 @@ def render_report(run: RunStatus) -> str:
         what_happened=summary.what_happened(run),
         last_fault=next((story for story in reversed(stories) if story.kind == "failed"), None),
         stories=stories,
+        phase_bars=[_phase_bar(run, phase, end, elapsed) for phase in run.phases],
         timeline_ticks=_ticks(elapsed),
         charts=[each for each in _charts(histories, starts, span) if each],
         chart_ticks=_ticks(span),
@@ -135,6 +147,15 @@ def _environment() -> jinja2.Environment:
 
 def _ticks(span: float) -> list[tuple[float, str]]:
     return [(100 * tick / span, format_duration(tick)) for tick in time_ticks(span)]
+
+
+def _phase_bar(run: RunStatus, phase: Phase, end: float, elapsed: float) -> _PhaseBar:
+    return _PhaseBar(
+        phase.name,
+        kind="failed" if phase.failure else "completed" if phase.completed else "running",
+        left=100 * max(0, phase.started_at - run.created_at) / elapsed,
+        width=100 * ((phase.ended_at or end) - phase.started_at) / elapsed,
+    )
 
 
 def _story(run: RunStatus, attempt: Attempt, end: float, elapsed: float) -> _Story:

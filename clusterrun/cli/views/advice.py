@@ -8,6 +8,7 @@ from clusterrun.records.causes import Cause
 from clusterrun.records.decisions import Action
 from clusterrun.records.state import State
 from clusterrun.runs.journal.status import RunStatus
+from clusterrun.runs.journal.status_text import how_to_go_on
 
 
 def next_steps(run: RunStatus) -> list[str]:
@@ -19,10 +20,18 @@ def next_steps(run: RunStatus) -> list[str]:
     steps = [advice] if attempt and (advice := advice_for(run, attempt)) else []
     if run.state not in (State.FAILED, State.CANCELLED):
         return steps
+    if phase := summary.fatal_phase(run):
+        steps += [f"For all that `{phase.name}` printed:", f"clusterrun logs {run.id}"]
+    if run.in_own_job:
+        return [*steps, how_to_go_on(run)]
+    if run.waits_for:
+        return [*steps, f"To wait again, once {run.waits_for.id} is on its way:", f"clusterrun resume {run.id}"]
     if run.state is State.FAILED and _may_need_another_job_file(attempt):
         steps.append("`resume` does not read the job file again: submit that anew, or pass KEY.PATH=VALUE.")
     has_run = any(each.outcome.steps for each in run.attempts)
     lead = "To go on, from the program's last checkpoint if it has one:" if has_run else "To start it again:"
+    if run.life.trained:
+        lead = "The training has completed. To repeat only `after`:"
     return [*steps, lead, f"clusterrun resume {run.id}"]
 
 

@@ -14,6 +14,7 @@ from clusterrun.records import events
 from clusterrun.records.attempt import Attempt
 from clusterrun.records.decisions import Action
 from clusterrun.records.heartbeat import Heartbeat
+from clusterrun.records.phase import PhaseName
 from clusterrun.rules.diagnosis.evidence import Evidence
 from clusterrun.rules.diagnosis.hangs import diagnose_hang
 from clusterrun.rules.diagnosis.tracebacks import shorten
@@ -35,11 +36,12 @@ _STALLED_SECONDS = 2
 
 def explain(run: RunStatus) -> str:
     troubled = [attempt for attempt in run.attempts if summary.troubled(attempt)]
-    blocks = [_headline(run)]
+    blocks = [_headline(run), *map(output.wrap, summary.phases(run, PhaseName.BEFORE))]
     if hidden := run.attempts[:-_MOST_ATTEMPTS]:
         blocks.append(f"{formatting.count(len(hidden), 'earlier attempt')}: see `clusterrun report {run.id}`.")
     for attempt in run.attempts[-_MOST_ATTEMPTS:]:
         blocks.append("\n".join(_attempt(run, attempt, in_full=attempt in troubled[-_IN_FULL:])))
+    blocks += map(output.wrap, summary.phases(run, PhaseName.AFTER))
     if timing := "\n".join(_time_use(run)):
         blocks.append(timing)
     if steps := next_steps(run):

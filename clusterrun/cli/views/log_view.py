@@ -13,6 +13,7 @@ from clusterrun.cli.views.log_files import culprit, rank_log, start_of_last_line
 from clusterrun.errors import BadInput
 from clusterrun.records.attempt import Attempt
 from clusterrun.records.decisions import Action
+from clusterrun.records.phase import PhaseName
 from clusterrun.records.state import State
 from clusterrun.runs.journal.status import RunStatus
 from clusterrun.runs.journal.status_text import cautions
@@ -20,12 +21,26 @@ from clusterrun.runs.layout import RunDir
 from clusterrun.runs.live.last_seen import last_heartbeats
 
 
-def show(run: RunStatus, *, rank: int | None, attempt: int | None, lines: int | None, job: bool, follow: bool) -> None:
+def show(
+    run: RunStatus,
+    *,
+    rank: int | None,
+    attempt: int | None,
+    lines: int | None,
+    job: bool,
+    follow: bool,
+    phase: PhaseName | None = None,
+) -> None:
     if attempt is not None and not 1 <= attempt <= len(run.attempts):
         raise BadInput(f"--attempt is {attempt}, but {run.id} has had {len(run.attempts)}.")
     printer = _Printer(lines)
+    chose_a_log = phase or job or attempt or rank is not None
+    if not chose_a_log and (fatal := summary.fatal_phase(run)):
+        phase = fatal.name
+    if phase:
+        run = _show_phase(printer, run, phase, follow=follow)
     # A job that failed in `setup` made no attempt, and an earlier job's ranks would tell of another failure.
-    if job or (attempt is None and rank is None and run.state is State.FAILED and not summary.fatal_attempt(run)):
+    elif job or (attempt is None and rank is None and run.state is State.FAILED and not summary.fatal_attempt(run)):
         run = _show_jobs(printer, run, attempt, follow=follow)
     else:
         number = attempt or max(1, len(run.attempts))
@@ -48,6 +63,18 @@ def _choose_rank(run: RunStatus, rank: int | None, number: int) -> int:
     if rank < 0 or (all_known and rank not in known and not files.log(rank).exists()):
         raise BadInput(f"--rank is {rank}, but {run.id} has ranks 0 to {max(known, default=0)}.")
     return rank
+
+
+def _show_phase(printer: _Printer, run: RunStatus, name: PhaseName, *, follow: bool) -> RunStatus:
+    """Its latest start and, with `follow`, those that come after it until one completes."""
+    latest = max((each.number for each in run.phases if each.name is name), default=1)
+    for current in api.follow(run) if follow else [run]:
+        starts = [each for each in current.phases if each.name is name and each.number >= latest]
+        for each in starts:
+            printer.copy(RunDir(run.run_dir).phase_log(each), f"`{name}`")
+        if any(each.completed for each in starts):
+            break
+    return current
 
 
 def _show_jobs(printer: _Printer, run: RunStatus, attempt: int | None, *, follow: bool) -> RunStatus:
@@ -78,7 +105,9 @@ def _show_rank(printer: _Printer, run: RunStatus, number: int, rank: int, *, fol
                 printer.copy(log, f"attempt {number}, rank {rank}")
             elif attempt.ended_at:
                 printer.copy(folder.attempt(number).workers_log, f"attempt {number}, which had no ranks")
-    if not current.attempts:
+    if not current.attempts and current.phases:
+        printer.copy(folder.phase_log(current.phases[-1]), f"`{current.phases[-1].name}`")
+    elif not current.attempts:
         printer.copy(folder.job_log(current.slurm_job_id), "the job")
     return current
 

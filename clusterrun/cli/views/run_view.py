@@ -11,6 +11,7 @@ from clusterrun.cli.views import summary
 from clusterrun.cli.views.rank_view import rank_table, ranks_as_json
 from clusterrun.cli.views.time_use import time_use
 from clusterrun.records.attempt import Attempt
+from clusterrun.records.phase import PhaseName
 from clusterrun.records.state import State
 from clusterrun.runs.journal.status import RunStatus
 from clusterrun.runs.journal.status_text import cautions
@@ -24,7 +25,7 @@ def details(run: RunStatus) -> str:
     use = time_use(run)
     blocks = [
         [_headline(run), *_facts(run), *_cautions(run)],
-        list(_attempts(run)),
+        [*_phases(run, PhaseName.BEFORE), *_attempts(run), *_phases(run, PhaseName.AFTER)],
         rank_table(run),
         [*use.table(), *(output.paint(output.wrap(text), "yellow") for text in use.findings())],
     ]
@@ -85,6 +86,10 @@ def _last_step(run: RunStatus) -> str:
     if run.progress.position is None and len(run.attempts) > 1:  # each attempt has counted its steps from 0
         return f", at step {run.step} of attempt {len(run.attempts)}"
     return f", at step {run.step}"
+
+
+def _phases(run: RunStatus, name: PhaseName) -> list[str]:
+    return [output.wrap(text, rest="  ") for text in summary.phases(run, name)]
 
 
 def _attempts(run: RunStatus) -> Iterator[str]:

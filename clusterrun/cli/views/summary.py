@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from clusterrun.cli import formatting
+from clusterrun.control.reconcile import WAITING_FOR
 from clusterrun.records.attempt import Attempt
 from clusterrun.records.causes import FAULTS, Cause, Remedy
 from clusterrun.records.decisions import Action
+from clusterrun.records.events import Submitted
 from clusterrun.records.observations import MemoryGrowth
+from clusterrun.records.phase import Phase, PhaseName
 from clusterrun.records.state import State
 from clusterrun.rules.memory_growth import describe_growth
 from clusterrun.runs.journal.status import RunStatus
@@ -25,6 +28,29 @@ def fatal_attempt(run: RunStatus) -> Attempt | None:
     """The attempt that a run failed in. One that failed in `setup` has none, whatever attempts came before."""
     last = run.attempts[-1] if run.attempts else None
     return last if last and run.state is State.FAILED and last.ended_at == run.ended_at else None
+
+
+def fatal_phase(run: RunStatus) -> Phase | None:
+    """The start of `before` or `after` that a run failed in."""
+    last = run.phases[-1] if run.phases else None
+    if not (last and last.failure and run.state is State.FAILED):
+        return None
+    jobs_since = (event for event in run.history if isinstance(event, Submitted) and event.time > last.started_at)
+    return None if any(jobs_since) else last
+
+
+def phases(run: RunStatus, name: PhaseName) -> list[str]:
+    """A line for each start of `before`, or of `after`."""
+    return [f"{name.capitalize()}: {_what_became_of(each)}" for each in run.phases if each.name is name]
+
+
+def _what_became_of(each: Phase) -> str:
+    if each.ended_at is None:
+        return f"running on {each.node}."
+    took = "" if each.seconds is None else formatting.rough(each.seconds)
+    if each.completed:
+        return f"completed in {took}."
+    return f"{each.failure}, after {took}." if took else f"{each.failure}."
 
 
 def start(attempt: Attempt) -> str:
@@ -144,6 +170,8 @@ def progress_line(run: RunStatus) -> str:
         return run.reason  # no supervisor has anything to tell
     if run.state is State.PENDING:
         return waiting(run)
+    if run.open_phase:
+        return f"in `{run.open_phase.name}`"
     if not progress:
         return "between attempts" if run.attempts and not run.open_attempt else "starting up"
     if not progress.steps:
@@ -157,6 +185,8 @@ def progress_line(run: RunStatus) -> str:
 
 
 def waiting(run: RunStatus) -> str:
+    if run.reason.startswith(WAITING_FOR):
+        return run.reason
     if run.local:
         return "starting up"
     return f"in the queue ({run.reason})" if run.reason not in ("", "None") else "in the queue"
@@ -172,12 +202,14 @@ def last_event(run: RunStatus, now: float) -> str:
         return f"{formatting.rough(now - run.ended_at)} ago: {_ending(run)}"
     if run.reason:
         return run.reason
+    if run.open_phase:
+        return f"in `{run.open_phase.name}`, for {formatting.rough(now - run.open_phase.started_at)}"
     if run.open_attempt and run.open_attempt.diagnosis:
         return run.open_attempt.diagnosis.summary
     if stalled := stall(run):
         return stalled
     for attempt in reversed(run.attempts):
-        if attempt.ended_at:
+        if attempt.ended_at and attempt.cause:
             return f"{formatting.rough(now - attempt.ended_at)} ago: {_recovery(attempt)}"
     since = run.attempts[-1].started_at if run.attempts else run.history[-1].time
     return f"{formatting.rough(now - since)} ago: started"

@@ -26,6 +26,8 @@ def _wait_for_torch() -> None:
     if os.environ.get("CLUSTERRUN_ATTACH") == "auto":
         after_import("torch", _attach_to_frameworks)
 
+    after_import("wandb", _keep_one_wandb_run)
+
     if checkpoint := os.environ.get("CLUSTERRUN_CHECKPOINT_GIVEN"):
         parser = "hydra.core.override_parser.overrides_parser"
         quoting = "_clusterrun_probe.restarts.hydra_paths"
@@ -34,6 +36,13 @@ def _wait_for_torch() -> None:
 
 def _attach_to_frameworks() -> None:
     importlib.import_module("_clusterrun_probe.frameworks.attaching").attach_when_imported()
+
+
+def _keep_one_wandb_run() -> None:
+    try:
+        importlib.import_module("_clusterrun_probe.restarts.wandb_init").install()
+    except Exception as error:
+        sys.stderr.write(f"clusterrun: wandb can't be watched ({error!r}), so each attempt begins a new W&B run.\n")
 
 
 def _serve_the_code() -> None:

@@ -13,6 +13,7 @@ from clusterrun.records.attempt import Diagnosis, Shortage, Stage
 from clusterrun.records.causes import Cause, Remedy
 from clusterrun.records.heartbeat import Heartbeat
 from clusterrun.rules.diagnosis.evidence import Evidence
+from clusterrun.rules.diagnosis.lone_rank import advice_for_a_lone_rank
 
 _AMOUNT = r"([\d.]+) (bytes|[KMGT]iB)"
 _ASKED = re.compile(rf"(?i)tried to allocate {_AMOUNT}")
@@ -38,6 +39,7 @@ def with_circumstances(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
     return replace(
         diagnosis,
         summary=summary,
+        advice=advice_for_a_lone_rank(diagnosis, evidence) or diagnosis.advice,
         stage=stage,
         shortage=_shortage(culprits[0]) if culprits and diagnosis.cause is Cause.OUT_OF_MEMORY else Shortage(),
         warnings=evidence.log(speaker).warnings if speaker else (),

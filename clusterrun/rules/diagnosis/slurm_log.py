@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from clusterrun.records.attempt import Diagnosis
 from clusterrun.records.causes import Cause
@@ -28,8 +28,8 @@ def job_ending(cause: Cause, *evidence: str, confirmed: bool = True) -> Diagnosi
     return Diagnosis(cause, _SUMMARIES[cause], confirmed=confirmed, evidence=evidence)
 
 
-def ending_in(lines: Iterable[str]) -> Diagnosis | None:
+def ending_in(lines: Iterable[str], among: Container[Cause] = tuple(Cause)) -> Diagnosis | None:
     signatures = Signatures()
     slurms_lines = (line for line in lines if _FROM_SLURM.search(line) and not line.startswith(OWN_LINE))
     said = {signatures.meaning(line): line for line in slurms_lines}
-    return next((job_ending(cause, said[cause]) for cause in _SUMMARIES if cause in said), None)
+    return next((job_ending(cause, said[cause]) for cause in _SUMMARIES if cause in said and cause in among), None)

@@ -102,8 +102,9 @@ class _JobLines:
         self._uses: list[ShellUse] = []
         self._read_live: set[str] = set()
         self._loses_the_probe = False
-        # Nothing that `setup` or `stage` starts is served. A variable that they merely set is no read.
-        self._follow(read_lines("\n".join([*plan.site.setup, *job.setup, *job.stage])), served=False)
+        # Nothing that the lines around the command start is served. A variable that they merely set is no read.
+        around = [*plan.site.setup, *job.setup, *job.stage, *job.before, *job.after]
+        self._follow(read_lines("\n".join(around)), served=False)
         self._follow(command, served=True)
 
         self.written = {word for use in self._uses for word in use.written}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from clusterrun.probe.durations import format_duration
 from clusterrun.records import events
 from clusterrun.records.attempt import Diagnosis
 from clusterrun.records.causes import Cause
@@ -13,6 +14,18 @@ from clusterrun.runs.journal.status_text import state_sentence
 def describe(event: Event) -> str | None:
     """None for an event that is only bookkeeping."""
     match event:
+        case events.Submitted() if event.own_job_workdir:
+            return f"Running inside SLURM job {event.job_id}."
+        case events.WaitsFor():
+            return f"Waiting for {event.id} to complete."
+        case events.WaitOver():
+            return f"{event.id} has completed."
+        case events.PhaseStarted():
+            return f"`{event.name}` starts on {event.node}."
+        case events.PhaseEnded(failure=""):
+            return f"`{event.name}` completed in {format_duration(event.seconds)}."
+        case events.PhaseEnded():
+            return f"`{event.name}` did not complete: {event.failure}."
         case events.Submitted() if event.job_id.isdigit():
             return f"Submitted as SLURM job {event.job_id}."
         case events.Requeued():

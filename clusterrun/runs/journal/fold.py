@@ -10,6 +10,7 @@ from clusterrun.records import events
 from clusterrun.records.attempt import Attempt
 from clusterrun.records.decisions import Action, ExcludeNodes, Restart, Stop
 from clusterrun.records.events import Event
+from clusterrun.records.phase import Phase
 from clusterrun.rules import lifecycle
 from clusterrun.runs.journal.encoding import decode
 from clusterrun.runs.journal.status import RunStatus
@@ -35,6 +36,21 @@ def _apply(run: RunStatus, event: Event) -> None:
             run.cluster = event.cluster
         case events.Submitted():
             run.job_ids.append(event.job_id)
+            run.own_job_workdir = event.own_job_workdir
+        case events.WaitsFor():
+            run.waits_for = event
+        case events.WaitOver():
+            run.waits_for = None
+        case events.Allocated():
+            _cut_phase_short(run, event)
+        case events.PhaseStarted():
+            _cut_phase_short(run, event)
+            number = 1 + sum(phase.name is event.name for phase in run.phases)
+            run.phases.append(Phase(event.name, number, event.node, event.time))
+        case events.PhaseEnded():
+            run.phases[-1].ended_at = event.time
+            run.phases[-1].seconds = event.seconds
+            run.phases[-1].failure = event.failure
         case events.AttemptStarted():
             run.attempts.append(
                 Attempt(event.number, run.slurm_job_id, run.batch, event.nodes, event.time, event.checkpoint, run.gpus)
@@ -61,6 +77,7 @@ def _apply(run: RunStatus, event: Event) -> None:
         case events.AttemptEnded():
             _end_attempt(run, event)
         case events.Finished():
+            _cut_phase_short(run, event)
             run.reason = event.reason
         case events.Resumed():
             _resume(run, event)
@@ -77,6 +94,13 @@ def _create(run: RunStatus, event: events.Created) -> None:
     run.variant = event.variant
     run.overrides = event.overrides
     run.notifies = event.notifies
+
+
+def _cut_phase_short(run: RunStatus, event: Event) -> None:
+    """Closes a phase whose supervisor did not live to journal its end. `event` shows that it is over."""
+    if phase := run.open_phase:
+        phase.ended_at = event.time
+        phase.failure = "its end was not seen"
 
 
 def _judge_shrink(run: RunStatus, event: events.ShrinkJudged) -> None:

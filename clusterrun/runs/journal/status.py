@@ -8,10 +8,12 @@ from typing import Any
 
 from clusterrun.records.attempt import Attempt
 from clusterrun.records.batch import Batch
-from clusterrun.records.events import Event
+from clusterrun.records.events import Event, WaitsFor
+from clusterrun.records.phase import Phase
 from clusterrun.records.state import State
 from clusterrun.rules.lifecycle import Life, LifeState
 from clusterrun.runs.files import VERSION
+from clusterrun.runs.layout import RunDir
 from clusterrun.runs.live.progress import Progress
 
 
@@ -32,6 +34,8 @@ class RunStatus:
     batch: Batch = field(default_factory=lambda: Batch(None, 1))
     effective_batch_changed: bool = False
     attempts: list[Attempt] = field(default_factory=list)
+    phases: list[Phase] = field(default_factory=list)  # each start of `before` or `after`
+    waits_for: WaitsFor | None = None  # the run that has yet to complete before this one starts
     events: list[dict[str, Any]] = field(default_factory=list)  # the journal's lines, for callers of the API
     code_change: str = ""  # in words, once an attempt has started on other code than was submitted
     notifies: bool = False
@@ -42,6 +46,7 @@ class RunStatus:
 
     cluster: str | None = None
     job_ids: list[str] = field(default_factory=list)  # SLURM's, or the local backend's
+    own_job_workdir: str = ""  # set for a run of `clusterrun run`, which is a guest in the user's own job
     attempts_before_resume: int = 0  # `clusterrun resume` gives the run a fresh allowance
     excluded_nodes: list[str] = field(default_factory=list)
     bad_checkpoints: list[str] = field(default_factory=list)
@@ -76,6 +81,14 @@ class RunStatus:
     @property
     def open_attempt(self) -> Attempt | None:
         return self.attempts[-1] if self.attempts and self.attempts[-1].ended_at is None else None
+
+    @property
+    def open_phase(self) -> Phase | None:
+        return self.phases[-1] if self.phases and self.phases[-1].ended_at is None else None
+
+    @property
+    def in_own_job(self) -> bool:
+        return bool(self.own_job_workdir)
 
     @property
     def foreign_checkpoint(self) -> str:
@@ -149,6 +162,10 @@ class RunStatus:
             "caught_ooms": self.caught_ooms_of(attempt),
         }
 
+    def _phase_as_json(self, phase: Phase) -> dict[str, Any]:
+        log = RunDir(self.run_dir).phase_log(phase)
+        return asdict(phase) | {"failure": phase.failure or None, "log": str(log)}
+
     def as_json(self) -> dict[str, Any]:
         return {
             "version": VERSION,
@@ -176,4 +193,6 @@ class RunStatus:
             "gpu_hours_lost": self.gpu_hours_lost,
             "progress": asdict(self.live_progress) if self.live_progress else None,
             "attempts": [self._attempt_as_json(attempt) for attempt in self.attempts],
+            "phases": [self._phase_as_json(phase) for phase in self.phases],
+            "waits_for": self.waits_for and self.waits_for.id,
         }

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import shlex
+
+from clusterrun.records.causes import ALLOCATION_ENDED
 from clusterrun.records.events import CheckpointFound
 from clusterrun.records.state import State
 from clusterrun.runs.journal.status import RunStatus
@@ -25,6 +28,21 @@ def state_sentence(subject: str, state: State, reason: str = "") -> str:
     if reason not in _SAYS_NOTHING_NEW:
         text += f": {reason}"
     return text.rstrip(".") + "."
+
+
+def lost_its_allocation(run: RunStatus) -> bool:
+    """Whether all that ended a failed run is that its time was up, or that SLURM took its nodes."""
+    if run.state is not State.FAILED or not run.attempts:
+        return False
+    last = run.attempts[-1]
+    return last.ended_at == run.ended_at and last.cause in ALLOCATION_ENDED
+
+
+def how_to_go_on(run: RunStatus) -> str:
+    """For a run of `clusterrun run` that has failed or was cancelled."""
+    if lost_its_allocation(run):
+        return "To go on, start the same `clusterrun run` in a new job."
+    return f"To go on, start `clusterrun run` again with --run-dir {shlex.quote(str(run.run_dir))}"
 
 
 def probe_is_blind(run: RunStatus) -> bool:

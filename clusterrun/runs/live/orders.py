@@ -11,6 +11,15 @@ CANCEL_GRACE_SECONDS = 10  # from SIGTERM to SIGKILL, for a program that may sav
 
 
 @dataclass(frozen=True)
+class Container:
+    """The image that the program runs in. Every path is absolute."""
+
+    image: str
+    runtime: str  # apptainer or enroot
+    mounts: tuple[str, ...] = ()  # each PATH or PATH:INSIDE
+
+
+@dataclass(frozen=True)
 class Launch:
     """How the workers start the program in one attempt."""
 
@@ -31,6 +40,7 @@ class Launch:
     supervisor_pid: int | None
     job_pid: int | None = None  # the restarter, which outlives a supervisor
     snapshot: str = ""  # the folder of the snapshot that the program runs from
+    container: Container | None = None
 
 
 @dataclass(frozen=True)
@@ -53,7 +63,10 @@ def write_launch(path: Path, launch: Launch) -> None:
 
 
 def read_launch(path: Path) -> Launch:
-    return build(Launch, read_json(path))
+    fields = read_json(path)
+    if fields.get("container"):
+        fields["container"] = build(Container, fields["container"])
+    return build(Launch, fields)
 
 
 def write_orders(path: Path, orders: Orders) -> None:

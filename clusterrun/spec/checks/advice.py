@@ -21,6 +21,7 @@ _ISOLATED_PYTHON = re.compile(
     r"(?:^|[\s/;&|(])python[0-9.]*(?:\s+(?:-[WX]\s*\S+|-[A-Za-z]+))*?\s+(-[bBdiOPqsuv]*[IES])"
 )
 _SET_BY_CLUSTERRUN = ("MASTER_ADDR", "MASTER_PORT", "RANK", "LOCAL_RANK", "WORLD_SIZE")
+_CPUS_FOR_A_RANK = 4  # only as an example
 
 
 def advise(job: Job, partition: Partition, document: Document) -> list[str]:
@@ -29,6 +30,7 @@ def advise(job: Job, partition: Partition, document: Document) -> list[str]:
         *_batch_warnings(job),
         *_probe_warnings(job),
         *_launch_warnings(job, document),
+        *_cpu_warnings(job, partition),
         *_last_command_warnings(job),
         *_placeholder_warnings(job),
         *_directive_warnings(job, partition, document),
@@ -79,6 +81,32 @@ def _launch_warnings(job: Job, document: Document) -> Iterator[tuple[str, str]]:
     for name in _SET_BY_CLUSTERRUN:
         if name in job.env:
             yield f"env.{name}", "is a variable that clusterrun sets for each attempt. Remove it."
+
+
+def _cpu_warnings(job: Job, partition: Partition) -> Iterator[tuple[str, str]]:
+    """GPU ranks that would get one CPU each, which is SLURM's default for a task. It is slow, and nothing says why."""
+    resources = job.resources
+    # A local run, and one inside the user's own job, ask SLURM for nothing. Their partition comes without `defaults`.
+    asks_slurm = "defaults" in partition.model_fields_set
+    if not (asks_slurm and resources.gpus_per_node):
+        return
+    ranks = resources.ranks_per_node // job.tasks_per_node  # in one task
+    outcome = "loading data may leave the GPUs idle"
+    remedy = f"Set resources.cpus_per_task, for example to {_CPUS_FOR_A_RANK * ranks}."
+    if resources.cpus_per_task is None and not _gets_cpus_another_way(job, partition):
+        who = "each rank gets" if ranks == 1 else f"the {ranks} ranks of a node share"
+        problem = f"unless the site has another default, {who} one CPU"
+        yield "resources.gpus_per_node", f"comes with no CPUs: {problem}, and {outcome}. {remedy}"
+    elif resources.cpus_per_task and ranks > 1 and resources.cpus_per_task <= ranks:
+        problem = f"its {ranks} ranks get at most one CPU each"
+        yield "resources.cpus_per_task", f"is for a whole node under `launch: self`: {problem}, and {outcome}. {remedy}"
+
+
+def _gets_cpus_another_way(job: Job, partition: Partition) -> bool:
+    """Whether the job has whole nodes, or a directive asks for CPUs."""
+    directives = partition.sbatch | job.sbatch
+    has_whole_nodes = directives.get("exclusive") is True or partition.gpu_request == "none"
+    return has_whole_nodes or any(directives.get(name) for name in ("cpus-per-gpu", "cpus-per-task"))
 
 
 def hides_status_in_pipe(command: str) -> bool:

@@ -19,6 +19,11 @@ _ACCELERATE_ON_NODES = (
 )
 
 
+def makes_own_ranks(code: str) -> bool:
+    """Whether a command, without its comments, runs a launcher such as torchrun."""
+    return any(launcher.search(code) for launcher in (_DEEPSPEED, _ACCELERATE, _OTHER))
+
+
 def launcher_warnings(job: Job, code: str) -> Iterator[str]:
     """`code` is the command without its comments. Each warning goes on from the word "command"."""
     deepspeed = _DEEPSPEED.search(code)

@@ -23,8 +23,13 @@ from clusterrun.spec.sbatch.directives import directive_line
 _ALWAYS_NEEDED = ("chdir", "output", "open-mode")
 
 
-def render_sbatch(plan: Plan, *, run_id: str, run_dir: Path, supervisor: Sequence[str]) -> str:
-    """The script for SLURM. `supervisor` is the command of its last line. Raises BadInput."""
+def render_sbatch(
+    plan: Plan, *, run_id: str, run_dir: Path, supervisor: Sequence[str], gate: Sequence[str] = ()
+) -> str:
+    """The script for SLURM. Raises BadInput.
+
+    `supervisor` is the command of its last line. `gate` is one that must succeed before `setup`.
+    """
     # SLURM reads the whole path of a job's log as a pattern. With one of these in it, the job fails without a word.
     if unfit := re.search(r"%[%\w]|[\\\x00-\x1f\ud800-\udfff]", f"{run_id} {run_dir}"):
         raise BadInput(
@@ -32,12 +37,13 @@ def render_sbatch(plan: Plan, *, run_id: str, run_dir: Path, supervisor: Sequenc
             "Choose another with --run-dir."
         )
     directives = directives_for(plan, run_id=run_id, run_dir=run_dir)
-    script = _render(plan, plan.site.template, directives, run_id=run_id, run_dir=run_dir, supervisor=supervisor)
+    script = _render(plan, plan.site.template, directives, run_id, run_dir, supervisor, gate)
 
     # A site's template may have dropped what a run depends on. sbatch reads directives only up to the first command.
     header = re.split(r"^[ \t]*[^#\s]", script, maxsplit=1, flags=re.MULTILINE)[0]
     lost = [f"--{name}" for name in _ALWAYS_NEEDED if directive_line(name, directives[name]) not in header]
-    if lost or shlex.join(supervisor) not in script or not script.startswith("#!"):
+    has_commands = all(shlex.join(command) in script for command in (supervisor, gate))
+    if lost or not has_commands or not script.startswith("#!"):
         raise BadInput(
             f"{plan.site.template}: the script lacks {', '.join(lost) or 'its first or its last line'}.\n"
             "Start the template with {% extends default_template %}, keep {{ super() }} in the blocks `directives` "
@@ -46,19 +52,21 @@ def render_sbatch(plan: Plan, *, run_id: str, run_dir: Path, supervisor: Sequenc
     return script
 
 
-def render_local(plan: Plan, *, run_dir: Path, supervisor: Sequence[str]) -> str:
+def render_local(
+    plan: Plan, *, run_dir: Path, supervisor: Sequence[str], run_id: str = "", gate: Sequence[str] = ()
+) -> str:
     """The script for a run on this machine: no directives, and no site's template."""
-    return _render(plan, None, {}, run_id=run_dir.name, run_dir=run_dir, supervisor=supervisor)
+    return _render(plan, None, {}, run_id or run_dir.name, run_dir, supervisor, gate)
 
 
 def _render(
     plan: Plan,
     template: Path | None,
     directives: dict[str, str | bool],
-    *,
     run_id: str,
     run_dir: Path,
     supervisor: Sequence[str],
+    gate: Sequence[str],
 ) -> str:
     job = plan.job
     default = "multi_node.sbatch.j2" if job.resources.nodes > 1 else "single_node.sbatch.j2"
@@ -77,6 +85,7 @@ def _render(
                 run_id=run_id,
                 run_dir=run_dir,
                 supervisor=shlex.join(supervisor),
+                gate=shlex.join(gate),
             )
         )
     except Exception as error:  # a site's template is code, and can fail in any way

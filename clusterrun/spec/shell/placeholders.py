@@ -13,7 +13,7 @@ from clusterrun.errors import BadInput
 from clusterrun.spec.shell.bash_text import Context, contexts, skeleton
 
 # The placeholders that every attempt can fill, and those that need a checkpoint which `resume.glob` found.
-ALWAYS = ("batch_size", "accumulation", "run_dir", "attempt", "node_rank")
+ALWAYS = ("batch_size", "accumulation", "run_dir", "run_id", "attempt", "node_rank")
 OF_CHECKPOINT = ("checkpoint", "checkpoint_number", "checkpoint_number_next")
 RESUME_ARGS = "{resume_args}"  # marks where `resume.args` go, if not at the end
 BUILT_IN = (*ALWAYS, *OF_CHECKPOINT, "resume_args")

@@ -18,11 +18,12 @@ from clusterrun.probe.restarts.held_saves import HOLD_VARIABLE, LAST_CHECKPOINT_
 from clusterrun.records.batch import Batch
 from clusterrun.runs.layout import RunDir
 from clusterrun.runs.live.orders import Launch
-from clusterrun.runs.plans import read_environment, recovery_policy
+from clusterrun.runs.plans import container_of, read_environment, recovery_policy
 from clusterrun.runs.provenance import read_provenance
 from clusterrun.runs.resume_glob import FoundCheckpoint, pattern_of, usable_checkpoints
 from clusterrun.spec.job import Job
 from clusterrun.spec.plan import Plan
+from clusterrun.watchdog.attempt.master_address import master_address
 
 _HEARTBEAT_SECONDS = 1.0
 _SLURM_COMMANDS = ("srun", "sbatch", "squeue", "scontrol", "scancel", "sinfo")
@@ -58,6 +59,7 @@ def launch_for(
     plan: Plan,
     run: RunDir,
     *,
+    run_id: str,
     attempt: int,
     batch: Batch,
     nodes: tuple[str, ...],
@@ -76,9 +78,10 @@ def launch_for(
     every_seconds = None if job.checkpoint.every_steps else job.checkpoint.every_seconds or math.inf
     policy = recovery_policy(plan)
     env = {
-        "MASTER_ADDR": "127.0.0.1" if plan.local else plan.site.master_addr.replace("{node}", nodes[0]),
+        "MASTER_ADDR": "127.0.0.1" if plan.local else master_address(plan.site.master_addr, nodes),
         "MASTER_PORT": port,
         "CLUSTERRUN_RUN_DIR": run.path,
+        "CLUSTERRUN_RUN_ID": run_id,
         "CLUSTERRUN_ATTEMPT": attempt,
         "CLUSTERRUN_RESUMED_AFTER": resumed_after,
         "CLUSTERRUN_BATCH_SIZE": batch.size,
@@ -116,13 +119,15 @@ def launch_for(
         "batch_size": batch.size,
         "accumulation": batch.accumulation,
     }
+    of_the_checkpoint = checkpoint.placeholders() if checkpoint else {}
     return Launch(
         run_key=run.key,
         attempt=attempt,
         token=secrets.token_hex(6),
         command=job.command,
         resume_args=job.resume.args if job.resume and checkpoint else "",
-        placeholders=job.vars | _texts(placeholders) | (checkpoint.placeholders() if checkpoint else {}),
+        # A job file that has its own `vars.run_id` keeps it.
+        placeholders={"run_id": run_id} | job.vars | _texts(placeholders) | of_the_checkpoint,
         user_env=plan.site.env | job.env,
         env=_texts(env),
         workdir=str(workdir(job)),
@@ -133,6 +138,7 @@ def launch_for(
         supervisor_pid=os.getpid() if plan.local else None,
         job_pid=os.getppid() if plan.local else None,
         snapshot=snapshot,
+        container=container_of(job),
     )
 
 

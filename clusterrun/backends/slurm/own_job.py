@@ -1,0 +1,79 @@
+"""The job that `clusterrun run` finds itself in: the user's own sbatch script, `salloc` or `srun --pty`."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from clusterrun.backends.errors import Refused, with_second_try
+from clusterrun.backends.slurm.clusters import configured_cluster, directed_to, enclosing_cluster, is_remote
+from clusterrun.backends.slurm.commands import run_slurm
+from clusterrun.backends.slurm.task_layout import tasks_on_nodes
+
+_GPUS = re.compile(r"(?:^|,)gpu(?::[^:,(]+)?(?::|\(CNT:)(\d+)(?![\w.:-])")
+
+
+@dataclass(frozen=True)
+class OwnJob:
+    id: str
+    cluster: str | None
+    restarts: int
+    name: str
+    partition: str
+    workdir: str
+    time_limit: str | None
+    nodes: int
+    gpus: frozenset[int]  # on a node; several where the nodes differ
+    tasks: frozenset[int]  # likewise; empty where the job asked for no number
+    is_batch: bool
+    can_requeue: bool
+    array_index: str = ""
+
+
+def own_job() -> OwnJob | None:
+    """None outside a job. Raises SchedulerError."""
+    job_id = os.environ.get("SLURM_JOB_ID")
+    if not job_id:
+        return None
+    cluster = enclosing_cluster() or configured_cluster()
+    env = directed_to(cluster if is_remote(cluster) else None)
+    listing = with_second_try(lambda: run_slurm("scontrol", "--details", "show", "job", job_id, env=env))
+    return parse_job(listing, os.environ, cluster)
+
+
+def parse_job(listing: str, env: Mapping[str, str], cluster: str | None) -> OwnJob:
+    """From `scontrol --details show job`. Raises Refused for a job that is not running."""
+    job_id = env["SLURM_JOB_ID"]
+    # One task of an array has the array's own id, and for that SLURM lists them all.
+    record = next((each for each in re.split(r"(?m)^(?=JobId=)", listing) if each.startswith(f"JobId={job_id} ")), "")
+    first_line, _, details = record.partition("\n")
+
+    def field(name: str, value: str = r"\S*") -> str:
+        found = re.search(rf"(?<!\S){name}=({value})", details)
+        return found[1] if found else ""
+
+    if (state := field("JobState")) != "RUNNING":
+        raise Refused(f"job {job_id} is {state.lower() or 'not known'}")
+    is_batch = field("BatchFlag") != "0"
+    return OwnJob(
+        id=job_id,
+        cluster=cluster,
+        restarts=int(env.get("SLURM_RESTART_COUNT", 0)),
+        name=first_line.partition("JobName=")[2],
+        partition=field("Partition"),
+        workdir=field("WorkDir", ".*"),
+        time_limit=limit if (limit := field("TimeLimit"))[:1].isdigit() else None,
+        nodes=int(field("NumNodes", r"\d+")),
+        gpus=frozenset(map(_gpus_in, re.findall(r"(?m)^\s*Nodes=\S+ CPU_IDs=.* GRES=(.*)", details))),
+        tasks=frozenset(tasks_on_nodes(env)),
+        is_batch=is_batch,
+        can_requeue=is_batch and field("Requeue") == "1",
+        array_index=env.get("SLURM_ARRAY_TASK_ID", ""),
+    )
+
+
+def _gpus_in(gres: str) -> int:
+    """From a node's resources, such as `gpu:a100:4(IDX:0-3),nvme:1`."""
+    return sum(map(int, _GPUS.findall(gres)))
