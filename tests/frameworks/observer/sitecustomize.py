@@ -34,7 +34,7 @@ def observe():
         if not (is_first_layer and torch.is_grad_enabled()):
             return
         # Only a sample's beginning, which no padding reaches, and rounded, as batches differ in the last bit.
-        starts = inputs[0].detach()[:, :, : 8 if module.in_channels > 1 else 800]
+        starts = inputs[0].detach()[:, :, : 8 if module.in_channels > 1 else 800].cpu()
         forwarded.append([hashlib.sha1(row.numpy().round(1).tobytes()).hexdigest()[:10] for row in starts])
         rank, ranks = place()
         if last_step == after_step and rank == ranks - 1:
@@ -74,6 +74,8 @@ def follow(owner, name, action):
 
 def swallow_an_oom_and_hang(torch, _flag):
     try:
+        if torch.cuda.is_initialized():
+            torch.empty(2**45, dtype=torch.uint8, device="cuda")
         torch.empty(2**60, dtype=torch.uint8)
     except RuntimeError:
         threading.Event().wait()
