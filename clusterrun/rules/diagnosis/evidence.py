@@ -18,6 +18,7 @@ class Evidence:
     working: frozenset[tuple[int, int]] = frozenset()  # the keys of the ranks that were visibly working just now
     silent: Mapping[int, str] = field(default_factory=dict)  # tasks that did not answer, with their nodes
     asked_for_gpus: bool = False
+    is_one_rank_of_ours: bool = False  # the job has one process, and clusterrun gave it RANK=0
 
     def log(self, rank: Heartbeat) -> LogDigest:
         return self.logs.get(rank.task) or LogDigest()

@@ -19,16 +19,20 @@ _ADVICE = (
 )
 # A frame, or the call's line where a long traceback has lost that frame.
 _IN_THE_SETUP = re.compile(r", in init_process_group$|^ {4}.*\binit_process_group\(", re.MULTILINE)
-_HAD_NO_RANK = re.compile(r"environment variable (RANK|WORLD_SIZE) expected|KeyError: '(LOCAL_RANK|RANK|WORLD_SIZE)'")
+# Ranks that the program starts by `mp.spawn` set up their group with or without RANK.
+_IN_A_SPAWNED_RANK = re.compile(r"ProcessRaisedException|multiprocessing/(spawn|process)\.py")
 
 
 def advice_for_a_lone_rank(diagnosis: Diagnosis, evidence: Evidence) -> str:
     """The diagnosis's advice with that of `launch: self` before it. Empty where RANK=0 can't be the reason."""
-    if diagnosis.cause not in (Cause.ERROR, Cause.NETWORK) or len(evidence.ranks) != 1 or evidence.silent:
+    if not evidence.is_one_rank_of_ours or diagnosis.cause not in (Cause.ERROR, Cause.NETWORK):
         return ""
+    if not _IN_THE_SETUP.search(diagnosis.traceback) or _IN_A_SPAWNED_RANK.search(diagnosis.traceback):
+        return ""
+    if len(evidence.ranks) != 1:
+        return ""  # the command has made ranks of its own
     (rank,) = evidence.ranks
-    if rank.steps or not _IN_THE_SETUP.search(diagnosis.traceback) or _HAD_NO_RANK.search(diagnosis.traceback):
+    a_launcher_set_the_rank = any(incident.meaning is Sign.RELAYED for incident in evidence.log(rank).incidents)
+    if rank.steps or a_launcher_set_the_rank:
         return ""
-    if any(each.meaning is Sign.RELAYED for each in evidence.log(rank).incidents):
-        return ""  # a launcher in the command has set RANK
     return f"{_ADVICE} Otherwise: {diagnosis.advice or diagnosis.cause.traits.advice}"

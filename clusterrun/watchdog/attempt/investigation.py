@@ -50,6 +50,7 @@ class Investigation:
         self._tasks = tasks
         self._signatures = Signatures((row.cause, row.pattern) for row in plan.site.signatures)
         self._asked_for_gpus = bool(plan.job.resources.gpus_per_node)
+        self._is_one_rank_of_ours = plan.job.launch == "ranks" and plan.job.world_size == 1
         self._hang: tuple[Evidence, str] | None = None  # what the last one was diagnosed from
         self._ranks_before_failure: Sequence[Heartbeat] = ()
         self._working_before_failure: frozenset[tuple[int, int]] = frozenset()
@@ -119,7 +120,14 @@ class Investigation:
             for task, mark in sorted(marks.items())
         }
         launcher = read_log(self._folder.workers_log, self._signatures)
-        return Evidence(ranks, logs, launcher, silent=silent, asked_for_gpus=self._asked_for_gpus)
+        return Evidence(
+            ranks,
+            logs,
+            launcher,
+            silent=silent,
+            asked_for_gpus=self._asked_for_gpus,
+            is_one_rank_of_ours=self._is_one_rank_of_ours,
+        )
 
 
 def _may_tell_more(diagnosis: Diagnosis, evidence: Evidence) -> bool:
