@@ -58,8 +58,11 @@ def with_overrides(plan: Plan, overrides: Sequence[str]) -> Plan:
     return make_plan(apply_overrides(Document(plan.job_file, plan.source), overrides), plan.cluster, local=plan.local)
 
 
-def make_plan(document: Document, cluster: Cluster, *, local: bool) -> Plan:
-    """Validates a job, and resolves it against the cluster. A local run uses no partition. Raises BadInput."""
+def make_plan(document: Document, cluster: Cluster, *, local: bool, allocated: bool = False) -> Plan:
+    """Validates a job, and resolves it against the cluster. Raises BadInput.
+
+    A local run uses no partition. An `allocated` one has its resources already, from the user's own job.
+    """
     job_file = Path(os.path.abspath(document.path))  # noqa: PTH100 (`resolve` would follow a link to another folder)
     written = validate(Job, document, document.data | {"name": document.data.get("name") or job_file.stem})
     job = written  # `written` stays without the partition's defaults, so that other partitions can be tried
@@ -92,7 +95,7 @@ def make_plan(document: Document, cluster: Cluster, *, local: bool) -> Plan:
         "max_idle_seconds": policy.max_idle,
         "signatures": cluster.signatures,
     }
-    warnings = advise(job, partition, document)
+    warnings = advise(job, partition, document, asks_slurm=not (local or allocated))
     warnings += [document.describe(each.key, str(each)) for each in capped_values]
     return Plan(
         job=job,

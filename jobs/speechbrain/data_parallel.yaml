@@ -11,4 +11,5 @@ vars:
 resources:
   gpus_per_node: 2
   tasks_per_node: 1
+  cpus_per_task: 4
   time: 1h

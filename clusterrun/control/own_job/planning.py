@@ -53,7 +53,7 @@ def plan_inside(own: OwnJob, document: Document) -> Plan:
     _require_a_route(own, written)
     resources = _resources(own, written)
     data = document.data | {"resources": resources, "sbatch": {}}
-    plan = make_plan(replace(document, data=data), _as_a_guest(load_cluster(), own), local=False)
+    plan = make_plan(replace(document, data=data), _as_a_guest(load_cluster(), own), local=False, allocated=True)
     return plan.model_copy(update={"warnings": (*plan.warnings, *_warnings(own, written, plan.job))})
 
 

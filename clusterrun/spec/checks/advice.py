@@ -6,6 +6,7 @@ Each check yields a key, and a sentence that goes on from the key's name. `submi
 import re
 from collections.abc import Iterator
 
+from clusterrun.spec.checks.cpus import cpu_warnings
 from clusterrun.spec.checks.launchers import launcher_warnings
 from clusterrun.spec.cluster import Partition
 from clusterrun.spec.job import Job
@@ -21,16 +22,18 @@ _ISOLATED_PYTHON = re.compile(
     r"(?:^|[\s/;&|(])python[0-9.]*(?:\s+(?:-[WX]\s*\S+|-[A-Za-z]+))*?\s+(-[bBdiOPqsuv]*[IES])"
 )
 _SET_BY_CLUSTERRUN = ("MASTER_ADDR", "MASTER_PORT", "RANK", "LOCAL_RANK", "WORLD_SIZE")
-_CPUS_FOR_A_RANK = 4  # only as an example
 
 
-def advise(job: Job, partition: Partition, document: Document) -> list[str]:
-    """Every warning for a job, each beginning with the file and the line."""
+def advise(job: Job, partition: Partition, document: Document, *, asks_slurm: bool) -> list[str]:
+    """Every warning for a job, each beginning with the file and the line.
+
+    A local run asks SLURM for nothing, and nor does one inside an allocation that is there already.
+    """
     found = [
         *_batch_warnings(job),
         *_probe_warnings(job),
         *_launch_warnings(job, document),
-        *_cpu_warnings(job, partition),
+        *(cpu_warnings(job, partition, document) if asks_slurm else ()),
         *_last_command_warnings(job),
         *_placeholder_warnings(job),
         *_directive_warnings(job, partition, document),
@@ -83,32 +86,6 @@ def _launch_warnings(job: Job, document: Document) -> Iterator[tuple[str, str]]:
             yield f"env.{name}", "is a variable that clusterrun sets for each attempt. Remove it."
 
 
-def _cpu_warnings(job: Job, partition: Partition) -> Iterator[tuple[str, str]]:
-    """GPU ranks that would get one CPU each, which is SLURM's default for a task. It is slow, and nothing says why."""
-    resources = job.resources
-    # A local run, and one inside the user's own job, ask SLURM for nothing. Their partition comes without `defaults`.
-    asks_slurm = "defaults" in partition.model_fields_set
-    if not (asks_slurm and resources.gpus_per_node):
-        return
-    ranks = resources.ranks_per_node // job.tasks_per_node  # in one task
-    outcome = "loading data may leave the GPUs idle"
-    remedy = f"Set resources.cpus_per_task, for example to {_CPUS_FOR_A_RANK * ranks}."
-    if resources.cpus_per_task is None and not _gets_cpus_another_way(job, partition):
-        who = "each rank gets" if ranks == 1 else f"the {ranks} ranks of a node share"
-        problem = f"unless the site has another default, {who} one CPU"
-        yield "resources.gpus_per_node", f"comes with no CPUs: {problem}, and {outcome}. {remedy}"
-    elif resources.cpus_per_task and ranks > 1 and resources.cpus_per_task <= ranks:
-        problem = f"its {ranks} ranks get at most one CPU each"
-        yield "resources.cpus_per_task", f"is for a whole node under `launch: self`: {problem}, and {outcome}. {remedy}"
-
-
-def _gets_cpus_another_way(job: Job, partition: Partition) -> bool:
-    """Whether the job has whole nodes, or a directive asks for CPUs."""
-    directives = partition.sbatch | job.sbatch
-    has_whole_nodes = directives.get("exclusive") is True or partition.gpu_request == "none"
-    return has_whole_nodes or any(directives.get(name) for name in ("cpus-per-gpu", "cpus-per-task"))
-
-
 def hides_status_in_pipe(command: str) -> bool:
     """Whether the command pipes into tee without `pipefail`, so that its exit status is tee's."""
     return bool(re.search(r"(?<!\|)\|&?\s*tee\b", skeleton(command))) and "pipefail" not in command
@@ -139,6 +116,7 @@ def _last_command_warnings(job: Job) -> Iterator[tuple[str, str]]:
 def _placeholder_warnings(job: Job) -> Iterator[tuple[str, str]]:
     """Placeholders that are misspelt, unused, or in a place where nothing fills them."""
     texts = {"command": code_of(job.command)}
+    texts |= {"before": code_of("\n".join(job.before)), "after": code_of("\n".join(job.after))}
     if job.resume:
         texts |= {"resume.args": job.resume.args, "resume.glob": job.resume.glob}
     texts |= {f"env.{name}": value for name, value in job.env.items()}
@@ -158,7 +136,8 @@ def _placeholder_warnings(job: Job) -> Iterator[tuple[str, str]]:
     for key, lines in (("setup", job.setup), ("stage", job.stage)):
         for name in dict.fromkeys(names_in(code_of("\n".join(lines)))):
             if name in known:
-                yield key, f"holds {{{name}}}, but placeholders are filled only in command, env and resume.args."
+                places = "command, env, resume, before and after"
+                yield key, f"holds {{{name}}}, but placeholders are filled only in {places}."
 
 
 def _directive_warnings(job: Job, partition: Partition, document: Document) -> Iterator[tuple[str, str]]:
