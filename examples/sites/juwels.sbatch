@@ -15,6 +15,7 @@
 # The supervisor starts 4 copies of this command on each:
 #   python train.py --batch_size {batch_size} --grad_accumulation_factor {accumulation}
 
+export CLUSTERRUN_RUN_ID=asr-7k2q CLUSTERRUN_RUN_DIR=/scratch/ada/clusterrun/asr-7k2q
 cd /home/ada/asr || exit
 
 # A line that fails ends the job. Unlike `set -e`, this overlooks what goes on inside sourced files and functions.
