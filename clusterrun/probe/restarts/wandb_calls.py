@@ -15,9 +15,18 @@ import types
 from dataclasses import dataclass
 from typing import Any, Iterator, Mapping, Sequence
 
-_LABELS = ("name", "group", "job_type", "tags")
-_ELSEWHERE = ("WANDB_RUN_ID", "WANDB_RESUME_FROM", "WANDB_FORK_FROM", "WANDB_SWEEP_ID", "WANDB_LAUNCH")
-_MOST_DEPTH = 8
+_DESCRIBING_ARGUMENTS = ("name", "group", "job_type", "tags", "config")
+_SETTINGS_THAT_NAME_A_RUN = ("id", "run_id", "resume_from", "fork_from", "sweep_id")
+_VARIABLES_THAT_NAME_A_RUN = ("WANDB_RUN_ID", "WANDB_RESUME_FROM", "WANDB_FORK_FROM", "WANDB_SWEEP_ID", "WANDB_LAUNCH")
+_MOST_DEPTH = 8  # a configuration may hold itself
+
+
+@dataclass(frozen=True)
+class Call:
+    """What a call says of its experiment. It is kept as digests, since any value may be a secret."""
+
+    facts: frozenset[str]  # its labels, its configuration and the program's arguments
+    tuning: str  # the configuration's fractions, such as the learning rate: a search changes them, a restart does not
 
 
 @dataclass(frozen=True)
@@ -26,7 +35,7 @@ class WandbRun:
 
     id: str
     attempt: int
-    facts: frozenset[str]
+    call: Call
     config_keys: tuple[str, ...] = ()  # those that it had right after `wandb.init`
     offline: bool = False
     complete: bool = False  # the program ended it with no error, and with no request to stop
@@ -40,53 +49,72 @@ def setting(arguments: Mapping[str, Any], name: str) -> Any:
     return settings.get(name) if isinstance(settings, dict) else getattr(settings, name, None)
 
 
+def mode_of(arguments: Mapping[str, Any], env: Mapping[str, str]) -> str:
+    return str(setting(arguments, "mode") or env.get("WANDB_MODE") or "online")
+
+
 def user_has_chosen(arguments: Mapping[str, Any], env: Mapping[str, str]) -> bool:
-    """Whether the call or the environment says which run this is. Lightning always passes `resume="allow"`."""
-    if any(setting(arguments, name) for name in ("id", "run_id", "resume_from", "fork_from", "sweep_id")):
+    """Whether the call or the environment says which run this is, or how to resume it."""
+    if any(setting(arguments, name) for name in _SETTINGS_THAT_NAME_A_RUN):
         return True
-    if any(env.get(name) for name in _ELSEWHERE):
+    if any(env.get(name) for name in _VARIABLES_THAT_NAME_A_RUN):
         return True
-    if any(resume not in (None, "allow") for resume in (setting(arguments, "resume"), env.get("WANDB_RESUME") or None)):
+    # "allow" with no id is no choice: it resumes nothing, and Lightning always passes it.
+    if setting(arguments, "resume") not in (None, "allow") or env.get("WANDB_RESUME", "") not in ("", "allow"):
         return True
-    return (setting(arguments, "mode") or env.get("WANDB_MODE")) in ("disabled", "shared")
+    return mode_of(arguments, env) in ("disabled", "shared")
 
 
-def facts_of(arguments: Mapping[str, Any], argv: Sequence[str]) -> frozenset[str]:
-    """Digests of the call's labels and configuration and of the program's arguments, any of which may be a secret."""
-    described = {name: arguments.get(name) for name in (*_LABELS, "config")}
-    facts = list(_flattened("", described, _MOST_DEPTH))
-    for place, word in enumerate(argv):
-        option = argv[place - 1] if place and argv[place - 1].startswith("-") and not word.startswith("-") else ""
-        facts.append(f"{option} {word}")
-    return frozenset(map(digest, facts))
+def describe(arguments: Mapping[str, Any], argv: Sequence[str]) -> Call:
+    """`arguments` are those of `wandb.init`, and `argv` the program's."""
+    values = dict(_plain_values("", {name: arguments.get(name) for name in _DESCRIBING_ARGUMENTS}, _MOST_DEPTH))
+    facts = [f"{key}={value}" for key, value in values.items()]
+    # Each word is kept with the option before it, so that `--fold 1 --seed 2` differs from `--fold 2 --seed 1`.
+    option = ""
+    for word in argv:
+        is_an_option = word.startswith("-")
+        facts.append(word if is_an_option else f"{option} {word}")
+        option = word if is_an_option else ""
+    fractions = [f"{key}={value}" for key, value in values.items() if isinstance(value, float) and 0 < abs(value) < 1]
+    return Call(frozenset(map(digest, facts)), tuning=digest(repr(sorted(fractions))))
 
 
 def digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:12]
 
 
-def _flattened(key: str, value: Any, depth: int) -> Iterator[str]:
-    """Objects other than plain values are left out: to read one may run the program's code."""
+def _plain_values(key: str, value: Any, depth: int) -> Iterator[tuple[str, object]]:
+    """The numbers, texts and paths in a nested value. Other objects are left out: to read one may run its code."""
     if isinstance(value, (argparse.Namespace, types.SimpleNamespace)) or hasattr(type(value), "__dataclass_fields__"):
         value = getattr(value, "__dict__", None)
     if isinstance(value, (list, tuple)):
         value = dict(enumerate(value))
     if isinstance(value, dict) and depth:
         for name, inner in value.items():
-            yield from _flattened(f"{key}.{name}", inner, depth - 1)
+            yield from _plain_values(f"{key}.{name}", inner, depth - 1)
     elif isinstance(value, (str, int, float, os.PathLike)):
-        yield f"{key}={value}"
+        yield key, value
 
 
-def run_to_continue(facts: frozenset[str], earlier: Sequence[WandbRun]) -> WandbRun | None:
-    """`earlier` holds each run once, as the last attempt that had it left it. None asks for a new run."""
+def run_to_continue(call: Call, earlier: Sequence[WandbRun], resumed_after: int = 0) -> WandbRun | None:
+    """The run to go on with, or None for a new one.
+
+    `earlier` holds each run once, as the last attempt that had it left it. `resumed_after` is the last attempt before
+    someone resumed the job, and perhaps changed its settings.
+    """
 
     def remoteness(run: WandbRun) -> tuple[int, int]:
-        return len(run.facts ^ facts), -run.attempt
+        """How many facts differ. Of two runs that are equally near, the later attempt's wins."""
+        return len(run.call.facts ^ call.facts), -run.attempt
 
-    ranked = sorted(earlier, key=remoteness)
-    if not ranked or (len(ranked) > 1 and remoteness(ranked[0]) == remoteness(ranked[1])):
+    if not earlier:
         return None
-    nearest = ranked[0]
-    # After a complete run, a call that differs is the next fold or seed.
-    return None if nearest.complete and nearest.facts != facts else nearest
+    nearest, *others = sorted(earlier, key=remoteness)
+    if others and remoteness(others[0]) == remoteness(nearest):
+        return None
+    if nearest.call == call:
+        return nearest
+    if nearest.complete:
+        return None  # this is the next fold or seed
+    is_another_trial = nearest.call.tuning != call.tuning and nearest.attempt > resumed_after
+    return None if is_another_trial else nearest

@@ -7,163 +7,135 @@ rank, fold and script of a job into one run.
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import functools
 import inspect
 import os
 import sys
-from dataclasses import replace
 from typing import Any, Callable, Iterator, Mapping
 
 from ..agent import shared_agent
 from ..slot import channel_of
-from .wandb_calls import WandbRun, facts_of, run_to_continue, setting, user_has_chosen
+from .wandb_calls import WandbRun, describe, mode_of, run_to_continue, setting, user_has_chosen
+from .wandb_endings import WandbEndings
 from .wandb_records import WandbRecords
 
 _MODULES_WITH_INIT = ("wandb", "wandb.sdk", "wandb.sdk.wandb_init")  # pickle looks for the function in the last
 
 
 def install() -> None:
+    """Called once `wandb` has been imported."""
     original = getattr(sys.modules["wandb"], "init", None)
-    # A folder of W&B's logs imports as an empty `wandb` where the library is not installed.
-    if original is None or not channel_of(os.environ) or "CLUSTERRUN_RUN_DIR" not in os.environ:
+    if original is None:
+        return  # where the library is not installed, a folder of its logs imports as an empty `wandb`
+    if not (channel_of(os.environ) and "CLUSTERRUN_ATTEMPT" in os.environ):
         return
-    keeper = _Keeper(os.environ["CLUSTERRUN_RUN_DIR"], int(os.environ["CLUSTERRUN_ATTEMPT"]))
+    keeper = _Keeper(original, os.environ)
 
     @functools.wraps(original)
     def init(*args: Any, **kwargs: Any) -> Any:
-        return keeper.init(original, args, kwargs)
+        return keeper.init(*args, **kwargs)
 
     for name in _MODULES_WITH_INIT:
         if getattr(sys.modules.get(name), "init", None) is original:
             vars(sys.modules[name])["init"] = init
-    atexit.register(keeper.at_exit)
 
 
 class _Keeper:
-    def __init__(self, run_dir: str, attempt: int) -> None:
-        self._run_dir = run_dir
-        self._attempt = attempt
-        self._open: dict[str, tuple[WandbRecords, WandbRun, int]] = {}  # by id; the number is the owner's process id
-        self._watches_finish = False
+    def __init__(self, original: Callable[..., Any], env: Mapping[str, str]) -> None:
+        self._original = original
+        self._run_dir = env["CLUSTERRUN_RUN_DIR"]
+        self._attempt = int(env["CLUSTERRUN_ATTEMPT"])
+        self._resumed_after = int(env.get("CLUSTERRUN_RESUMED_AFTER", 0))
+        self._endings = WandbEndings(sys.modules["wandb.sdk.wandb_run"].Run)
 
-    def init(self, original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        try:
-            call = inspect.signature(original).bind(*args, **kwargs)
-        except TypeError:
-            return original(*args, **kwargs)  # which says what is wrong in its own words
-        arguments = dict(call.arguments)
-        if user_has_chosen(arguments, os.environ):
-            return original(*args, **kwargs)
+    def init(self, *args: Any, **kwargs: Any) -> Any:
+        bound = _bind(self._original, args, kwargs)
+        if bound is None or user_has_chosen(bound.arguments, os.environ):
+            return self._original(*args, **kwargs)
+        arguments = dict(bound.arguments)
 
-        records = WandbRecords(self._run_dir, _caller(arguments))
-        facts: frozenset[str] = frozenset()
-        earlier: list[WandbRun] = []
+        call = None
         continued = None
+        why_new = ""
         with _never_fatal():
-            facts = facts_of(arguments, sys.argv[1:])
-            earlier = records.before(self._attempt)
-            continued = self._claim(records, run_to_continue(facts, earlier), arguments)
+            records = WandbRecords(self._run_dir, _caller(arguments), self._attempt)
+            call = describe(arguments, sys.argv[1:])
+            earlier = records.earlier()
+            chosen = run_to_continue(call, earlier, self._resumed_after)
+            if chosen and _would_be_overwritten(chosen, mode_of(arguments, os.environ)):
+                why_new = "this release of wandb can't resume a run offline"
+            elif chosen and records.claim(chosen.id):
+                continued = chosen
+            elif records.has_left_one_behind(earlier):
+                why_new = "its call of wandb.init was not clearly that of an earlier run. Pass an id to choose"
+        if call is None:
+            return self._original(*args, **kwargs)
         if continued:
-            call.arguments.update(id=continued.id, resume="allow")
+            bound.arguments.update(id=continued.id, resume="allow")
 
-        active = getattr(sys.modules["wandb"], "run", None)
+        active = sys.modules["wandb"].run
         run = None
         try:
-            run = original(*call.args, **call.kwargs)
+            run = self._original(*bound.args, **bound.kwargs)
         finally:
-            # The call may have failed, or have returned the run that was already active.
+            # The call may have failed, or have returned the run that was active already.
             if continued and getattr(run, "id", None) != continued.id:
                 with _never_fatal():
-                    records.release(continued.id, self._attempt)
+                    records.release(continued.id)
                 continued = None
+
         with _never_fatal():
-            if run is not active and run.id not in self._open and _is_ours_to_keep(run):
+            is_new_to_us = run is not active and not self._endings.is_open(run.id)
+            if is_new_to_us and _is_ours_to_keep(run):
                 if continued:
                     _forget_old_config(run, continued, arguments.get("config"))
-                self._report(run.id, continued, earlier, records)
-                self._record(run, facts, records)
+                    _tell(f"W&B: this attempt goes on with the run {run.id}.")
+                elif why_new:
+                    _tell(f"W&B: {run.id} is a new run, as {why_new}.")
+                seen = WandbRun(run.id, self._attempt, call, tuple(run.config.keys()), offline=bool(run.offline))
+                records.write(seen)
+                self._endings.watch(seen, records)
         return run
 
-    def _claim(self, records: WandbRecords, run: WandbRun | None, arguments: Mapping[str, Any]) -> WandbRun | None:
-        if run is None:
-            return None
-        mode = setting(arguments, "mode") or os.environ.get("WANDB_MODE")
-        if (run.offline or mode in ("offline", "dryrun")) and not _resumes_offline():
-            return None  # `wandb sync` would write one attempt's history over the other's
-        return run if records.claim(run.id, self._attempt) else None
 
-    def _report(self, run_id: str, continued: WandbRun | None, earlier: list[WandbRun], records: WandbRecords) -> None:
-        if continued:
-            _tell(f"W&B: this attempt goes on with the run {run_id}.")
-            return
-        last_attempt = max((run.attempt for run in earlier), default=0)
-        left = [run for run in earlier if run.attempt == last_attempt and not records.is_claimed(run.id, self._attempt)]
-        if not left:
-            return
-        if any(run.offline for run in left) and not _resumes_offline():
-            why = "this release of wandb can't resume a run offline"
-        else:
-            why = "the call of wandb.init was not clearly that of an earlier run. Give it an id to choose"
-        _tell(f"W&B: {run_id} is a new run, as {why}.")
-
-    def _record(self, run: Any, facts: frozenset[str], records: WandbRecords) -> None:
-        seen = WandbRun(run.id, self._attempt, facts, tuple(run.config.keys()), offline=bool(run.offline))
-        self._open[run.id] = (records, seen, os.getpid())
-        records.write(seen)
-        if not self._watches_finish:
-            self._watches_finish = True
-            self._watch_finish(type(run))
-
-    def _watch_finish(self, run_class: Any) -> None:
-        original = run_class.finish
-
-        @functools.wraps(original)
-        def finish(run: Any, *args: Any, **kwargs: Any) -> Any:
-            has_failed = bool(args[0] if args else kwargs.get("exit_code")) or sys.exc_info()[1] is not None
-            with _never_fatal():
-                self._close(run.id, has_failed=has_failed)
-            return original(run, *args, **kwargs)
-
-        run_class.finish = finish
-
-    def at_exit(self) -> None:
-        has_failed = hasattr(sys, "last_traceback") or bool(shared_agent().slot.exited_in_this_step)
-        with _never_fatal():
-            for run_id in list(self._open):
-                self._close(run_id, has_failed=has_failed)
-
-    def _close(self, run_id: str, *, has_failed: bool) -> None:
-        if run_id not in self._open:
-            return
-        records, seen, owner = self._open.pop(run_id)
-        slot = shared_agent().slot
-        was_interrupted = has_failed or slot.stop_requested or slot.sigterms or slot.oom_progress == slot.progress
-        if owner == os.getpid() and not was_interrupted:
-            records.write(replace(seen, complete=True))
+def _bind(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> inspect.BoundArguments | None:
+    """None for arguments that the function will refuse, in its own words."""
+    try:
+        return inspect.signature(function).bind(*args, **kwargs)
+    except TypeError:
+        return None
 
 
 def _caller(arguments: Mapping[str, Any]) -> str:
     """What is the same in every attempt for one caller of `wandb.init`, and differs between callers."""
     env = os.environ
-    place = [env.get(name) for name in ("RANK", "NODE_RANK", "LOCAL_RANK")]
+    # A lone process is the same caller under `launch: ranks`, which sets these, and under `launch: self`.
+    place = [env.get(name, "0") for name in ("RANK", "NODE_RANK", "LOCAL_RANK")]
+    script = [os.path.basename(path) for path in sys.argv[:1]]
+    project = [str(setting(arguments, name) or env.get(f"WANDB_{name.upper()}")) for name in ("entity", "project")]
+    return repr([*place, _name_as_a_child(), *script, *project])
+
+
+def _name_as_a_child() -> str:
+    """The ranks that `mp.spawn` makes have no RANK, but multiprocessing numbers them in its names."""
     multiprocessing = sys.modules.get("multiprocessing")
-    is_child = multiprocessing and multiprocessing.parent_process()  # the ranks of `mp.spawn` have no RANK
-    process = multiprocessing.current_process().name if multiprocessing and is_child else None
-    project = [setting(arguments, name) or env.get(f"WANDB_{name.upper()}") for name in ("entity", "project")]
-    return repr([*place, process, [os.path.basename(script) for script in sys.argv[:1]], *map(str, project)])
+    if multiprocessing is None or multiprocessing.parent_process() is None:
+        return ""
+    return str(multiprocessing.current_process().name)
 
 
 def _is_ours_to_keep(run: Any) -> bool:
-    """False where a choice has reached W&B by a way that `user_has_chosen` can't see, such as a settings file."""
+    """False where a choice has reached W&B by a way that `user_has_chosen` can't see, such as `wandb.setup`."""
     return not (run.disabled or run.sweep_id or run.settings.resume not in (None, "allow"))
 
 
-def _resumes_offline() -> bool:
-    """Whether an offline run's log tells `wandb sync` to append it."""
-    messages = sys.modules.get("wandb.proto.wandb_internal_pb2")
-    return messages is not None and "resume" in messages.RunRecord.DESCRIPTOR.fields_by_name
+def _would_be_overwritten(run: WandbRun, mode: str) -> bool:
+    """Older releases ignore `resume` offline, and `wandb sync` then puts one attempt's history in the other's place."""
+    if not (run.offline or mode in ("offline", "dryrun")):
+        return False
+    messages = sys.modules["wandb.proto.wandb_internal_pb2"]
+    return "resume" not in messages.RunRecord.DESCRIPTOR.fields_by_name
 
 
 def _forget_old_config(run: Any, continued: WandbRun, given: Any) -> None:
