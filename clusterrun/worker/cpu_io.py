@@ -17,6 +17,8 @@ _TRANSFER_BYTES_PER_SECOND = 2**20
 _COMPUTING_AFTER_TICKS = 3  # in a row. A logger's thread wakes now and then, and that is no computation.
 _CLOCK_TICK_SECONDS = 0.01
 _COMPILERS = re.compile(r"cc1|cicc|ptxas|nvcc|clang|hipcc|ninja|[gc]\+\+|gcc|ld\b")
+# W&B's helpers read the machine's statistics every 15 s, also beside a program that hangs. An upload lasts longer.
+_LOGGERS = re.compile(r"wandb-|gpu_stats$")
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class _Usage:
     io_bytes: int
     compiler: bool
     spun_seconds: float = 0.0  # the part of `cpu_seconds` that is no work
+    logger: bool = False
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,7 @@ class EffortMeter:
         self.computing_ticks = 0
         self.transfer_ticks = 0
         self._active_in_a_row = 0
+        self._logging_in_a_row = 0
         self._before: dict[psutil.Process, _Usage] | None = None
         self._spinner: Spinner | None = None
         self._measured_at = 0.0
@@ -52,6 +56,7 @@ class EffortMeter:
         """Stop measuring, while the rank makes progress."""
         self._before = None
         self._active_in_a_row = 0
+        self._logging_in_a_row = 0
 
     def measure(
         self, processes: Iterable[psutil.Process], spinner: Spinner | None = None, *, gpu_works: bool = False
@@ -71,18 +76,30 @@ class EffortMeter:
         self._measured_at = now
 
     def _count(self, pairs: list[tuple[_Usage, _Usage]], seconds: float, *, spins: bool, gpu_works: bool) -> None:
-        cpu = sum(after.cpu_seconds - before.cpu_seconds for before, after in pairs)
-        spun = sum(after.spun_seconds - before.spun_seconds for before, after in pairs)
+        of_loggers = [(before, after) for before, after in pairs if after.logger]
+        self._logging_in_a_row = self._logging_in_a_row + 1 if _is_busy(of_loggers, seconds) else 0
+        if self._logging_in_a_row < _COMPUTING_AFTER_TICKS:
+            pairs = [(before, after) for before, after in pairs if not after.logger]
         compiling = sum(after.cpu_seconds - before.cpu_seconds for before, after in pairs if after.compiler)
         io = sum(after.io_bytes - before.io_bytes for before, after in pairs)
-        # Processor time comes in ticks, so an idle process shows one now and then, for user and system each.
-        least = max(_BUSY_CORES * seconds, 2.5 * _CLOCK_TICK_SECONDS)
-        is_busy = cpu - spun > least or io > _BUSY_BYTES_PER_SECOND * seconds or gpu_works
+        is_busy = _is_busy(pairs, seconds) or gpu_works
         self._active_in_a_row = self._active_in_a_row + 1 if is_busy or spins else 0
         self.busy_ticks += is_busy
-        self.compiler_ticks += compiling > least
+        self.compiler_ticks += compiling > _least_cpu_seconds(seconds)
         self.computing_ticks += self._active_in_a_row >= _COMPUTING_AFTER_TICKS
         self.transfer_ticks += io > _TRANSFER_BYTES_PER_SECOND * seconds
+
+
+def _is_busy(pairs: list[tuple[_Usage, _Usage]], seconds: float) -> bool:
+    cpu = sum(after.cpu_seconds - before.cpu_seconds for before, after in pairs)
+    spun = sum(after.spun_seconds - before.spun_seconds for before, after in pairs)
+    io = sum(after.io_bytes - before.io_bytes for before, after in pairs)
+    return cpu - spun > _least_cpu_seconds(seconds) or io > _BUSY_BYTES_PER_SECOND * seconds
+
+
+def _least_cpu_seconds(seconds: float) -> float:
+    # Processor time comes in ticks, so an idle process shows one now and then, for user and system each.
+    return max(_BUSY_CORES * seconds, 2.5 * _CLOCK_TICK_SECONDS)
 
 
 def _usage(process: psutil.Process, spinner: Spinner | None) -> _Usage:
@@ -101,4 +118,5 @@ def _usage(process: psutil.Process, spinner: Spinner | None) -> _Usage:
             io_bytes,
             bool(_COMPILERS.match(process.name())) or any("compile_worker" in word for word in process.cmdline()),
             spun,
+            logger=bool(_LOGGERS.match(process.name())),
         )
