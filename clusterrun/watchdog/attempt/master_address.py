@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import socket
 from collections.abc import Sequence
 
 from clusterrun.backends.errors import SchedulerError
 from clusterrun.backends.slurm.inventory import node_address
+
+# An answer is kept, so that a later attempt has it even if the controller is down just then.
+_address_of = functools.cache(node_address)
 
 
 def master_address(pattern: str, nodes: Sequence[str]) -> str:
@@ -17,11 +21,12 @@ def master_address(pattern: str, nodes: Sequence[str]) -> str:
     first = nodes[0]
     if pattern != "{node}":
         return pattern.replace("{node}", first)
-    # This runs on the first node, which may know its own name and no other. Its peers then don't know its name either.
-    if all(map(_resolves, dict.fromkeys(nodes[:2]))):
+    # This runs on the first node, which may know its own name and no other. So the second node's name is tried too: if
+    # that is unknown here, the first one's is likely to be unknown there.
+    if all(_resolves(name) for name in nodes[:2]):
         return first
     try:
-        return node_address(first) or first
+        return _address_of(first) or first
     except SchedulerError:
         return first  # a program of one process may never use it, and the next attempt asks again
 
