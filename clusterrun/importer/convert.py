@@ -1,189 +1,162 @@
-"""`clusterrun import`: converts an sbatch script into a job file, and says what it could not carry over.
+"""`clusterrun import`: converts an sbatch script into a job file that runs the same programs with the same arguments.
 
-The script is read, never run. `spec/sbatch/header.py` reads its directives, and `spec/shell/statements.py` splits its
-body. The statement that looks most like training becomes `command`, once `launch_line.py` has taken srun and torchrun
-off it; those before it become `setup`. `resources.py` makes `resources`, `launch` and `sbatch` of the rest. Each step
-notes what it left out or changed, and the notes end the job file as comments.
+Only what is known to mean the same is converted in silence. All else is marked under the job's `unsettled`, and
+`submit` refuses the job while a mark is left. The script is read, never run:
+
+1. `script.py` reads it, and `directives.py` sorts its `#SBATCH` lines.
+2. `training.py` finds the line that trains, and `launch_line.py` takes srun and torchrun off it.
+3. `resources.py` gives the job the same tasks, and `steps.py` places the other lines in `setup`, `before` and `after`.
+4. `variables.py` and `shell_options.py` add the lines that keep values and failures as they were.
+5. `pitfalls.py` and `other_scripts.py` mark the words for which there is no such remedy.
+6. If anything is marked, `one_line.py` offers `clusterrun run` instead.
 """
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from clusterrun.errors import BadInput
-from clusterrun.importer.launch_line import read_launch_line
-from clusterrun.importer.resources import convert_resources
+from clusterrun.importer import bash, pitfalls, shell_options
+from clusterrun.importer.constants import constants_after
+from clusterrun.importer.directives import Directives, check_array, shape_of, slurm_variables, sort_directives
+from clusterrun.importer.findings import Findings
+from clusterrun.importer.launch_line import STARTS_TASKS, LaunchLine, Surroundings, check_launch_line, read_launch_line
+from clusterrun.importer.one_line import LineChange, line_to_change
+from clusterrun.importer.other_scripts import check_other_scripts
+from clusterrun.importer.resources import choose_layout, container_for, resources_for
+from clusterrun.importer.script import Script, read_script
+from clusterrun.importer.steps import Steps, place
+from clusterrun.importer.training import Parts, divide
+from clusterrun.importer.variables import Lines, carry_variables, changed_by_the_job
 from clusterrun.spec.checks.advice import hides_status_in_pipe
-from clusterrun.spec.checks.mistakes import syntax_error
 from clusterrun.spec.cluster import Cluster
 from clusterrun.spec.plan import make_plan
 from clusterrun.spec.reading.documents import Document
-from clusterrun.spec.reading.text_files import read_text
-from clusterrun.spec.reading.values import CONTROL
 from clusterrun.spec.reading.yaml_output import comment, to_yaml
 from clusterrun.spec.reading.yaml_text import parse_yaml
-from clusterrun.spec.sbatch.header import DIRECTIVE_LIKE, Notes, read_header
-from clusterrun.spec.shell.statements import Statement, statement_score, statements_of
-
-# Patterns that behave otherwise in a job than in a plain script: first in `setup`, then there or in the command.
-_SETUP_REMARKS = {
-    r"(^|[;&|\s])rm\s": "runs again in each new allocation: check that it can't remove checkpoints",
-    r"^mkdir\s+(?!-\w*p|--parents)": "will fail, and end the job, once the folder exists: add -p",
-    r"\b(MASTER_ADDR|MASTER_PORT|WORLD_SIZE)=": "does not reach the command: clusterrun sets that variable itself",
-    r"=.*\$\((srun\b.*hostname|\s*scontrol show hostnames)": "may be needless now, as clusterrun sets MASTER_ADDR",
-    r"^alias\s": "has no effect on the command, which runs in another shell",
-}
-_SCRIPT_REMARKS = {
-    r"\$\{?[1-9@*]": "it reads the script's arguments, and a job has none: use `vars`",
-    r"\$\{?0\b|BASH_SOURCE": "it uses the script's own path: use paths relative to workdir",
-    r"\$\{?SLURM_ARRAY_": "it reads a job array's variables, which will be empty: use `vars` and --sweep",
-    r"\$\{?SLURM_JOB_?ID|\$\(date\b": "it uses a value that changes on a restart: keep checkpoints under {run_dir}",
-}
-_BATCH_OPTION = re.compile(r"(?<!\S)-{0,2}[\w.-]*(?<!eval.)batch[_-]?size[= ][0-9]+")
+from clusterrun.spec.shell.statements import Statement
 
 
 @dataclass(frozen=True)
 class ImportedJob:
     text: str
     notes: tuple[str, ...]
+    unsettled: tuple[str, ...] = ()
+    line_change: LineChange | None = None  # only where something is unsettled
 
 
 def import_sbatch(path: Path) -> ImportedJob:
-    """The job file that does what the script at `path` does. Raises BadInput."""
-    notes = Notes()
-    script = _read_script(path, notes)
-    options = read_header(script, notes)
-    statements = statements_of(script)
-    code = [statement for statement in statements if not statement.is_comment]
-    if wrap := options.pop("wrap", None):
-        code.append(Statement(wrap.value or "", wrap.line))
-    training = _choose_command(path, code, notes)
-    before = code[: code.index(training)]
-    after = code[code.index(training) + 1 :]
-
-    launch = read_launch_line(training, notes)
-    setup, command = _split_setup(before, launch.command, notes)
-    if hides_status_in_pipe(command):
-        command = f"set -o pipefail\n{command}"
-        notes.add(training.line, "`set -o pipefail` is added, or tee would make a crash look like success.")
-    name = options.pop("job-name", None)
-    workdir = options.pop("chdir", None)
-    style, resources, sbatch = convert_resources(options, launch, "\n".join(setup), training.line, notes)
-    for statement in after:
-        notes.add(statement.line, f"`{statement.brief}` is left out: nothing runs after the command, except `notify`.")
-    _note_pitfalls(before, training, notes)
-
-    job = {
-        "name": name.value if name else None,
-        "command": command,
-        "workdir": workdir.value if workdir else None,
-        "setup": setup,
-        "launch": style if style != "ranks" else None,
-        "resources": resources,
-        "sbatch": sbatch,
-    }
-    body = to_yaml({key: value for key, value in job.items() if value})
-    _check_result(path, body, notes)
-
-    comments = [each for each in statements if each.is_comment and not DIRECTIVE_LIKE.match(each.text)]
-    kept = [each.text for each in comments if not each.text.startswith("#!")] + [each.text for each in after]
-    parts = [comment(f"Imported from {path.name}. Keep it in the folder where you ran sbatch."), body]
-    if notes.entries:
-        parts.append("\n" + comment("To check:\n" + "\n".join(f"- {note}" for note in notes.in_order())))
-    if kept:
-        parts.append("\n" + comment("The script's comments, and what followed the command:\n" + "\n".join(kept)))
-    return ImportedJob("".join(parts), notes.in_order())
-
-
-def _read_script(path: Path, notes: Notes) -> str:
-    """The script's text, once it is known to be bash that parses."""
-    script = read_text(path)
-    if found := CONTROL.search(script):
-        number = script.count("\n", 0, found.start()) + 1
-        raise BadInput(f"{path}:{number}: holds the unprintable character {ord(found[0]):#04x}.\nRemove it.")
-    _check_interpreter(path, script, notes)
-    if re.search(r"^command:\s", script, re.MULTILINE) and "#SBATCH" not in script:
-        raise BadInput(f"{path}: is already a job file.\nRun it with `clusterrun submit {path}`.")
-    if not re.search(r"^\s*#(!|SBATCH)", script, re.MULTILINE):
-        notes.add(1, "there is neither a `#!` nor an #SBATCH line: is this the right file?")
-    if problem := syntax_error(script):
-        raise BadInput(f"{path}: bash can't parse it: {problem}.\nCorrect the script, then import it.")
-    lines = script.split("\n")
-    for index, line in enumerate(lines):
-        if re.search(r"\s\\[ \t]+$", line) and not line.lstrip().startswith("#"):
-            lines[index] = line.rstrip()
-            notes.add(index + 1, "the space after the closing backslash is removed, so that the line goes on.")
-    return "\n".join(lines)
-
-
-def _check_interpreter(path: Path, script: str, notes: Notes) -> None:
-    first = script.lstrip().partition("\n")[0].strip()
-    if not first.startswith("#!") or DIRECTIVE_LIKE.match(first):
-        return
-    if not re.search(r"\b(ba|z|k|da)?sh\b", first):
-        raise BadInput(f"{path}:1: `{first[:80]}` is not bash.\nWrite the job file by hand: see `clusterrun init`.")
-    if not re.search(r"\b(ba)?sh$", first):
-        notes.add(1, f"`{first}` is left out: setup runs in plain bash, so source any profile that it needs there.")
-
-
-def _choose_command(path: Path, code: list[Statement], notes: Notes) -> Statement:
-    """The statement that looks most like the training; of equals, the last."""
-    scores = {statement: statement_score(statement) for statement in code}
-    candidates = [statement for statement in code if scores[statement]]
-    if not candidates:
+    """The job file that does what the script at `path` does, or says where it may not. Raises BadInput."""
+    findings = Findings()
+    script = read_script(path, findings)
+    directives = sort_directives(script.options, findings)
+    parts = divide(script.code, findings)
+    if parts is None:
         raise BadInput(f"{path}: no line starts a program.\nImport a script with a line like `srun python train.py`.")
-    training = max(reversed(candidates), key=scores.__getitem__)
-    for other in candidates:
-        if other.line < training.line and scores[other] > 1:
-            notes.add(
-                other.line, f"`{other.brief}` is in setup, unwatched, as line {training.line} looks like the training."
-            )
-    return training
+    if "array" in script.options:
+        check_array(script.options["array"], any("SLURM_ARRAY_" in each.text for each in script.code), findings)
+
+    surroundings = _surroundings(path, parts, directives)
+    job = _convert(path, parts, directives, surroundings, findings)
+    _check_result(path, job, findings)
+    unsettled = findings.marks.in_order()
+    notes = findings.notes.in_order()
+    change = line_to_change(script.code, directives, surroundings) if unsettled else None
+    return ImportedJob(_job_file(path, script, job, findings, change), notes, unsettled, change)
 
 
-def _split_setup(before: list[Statement], command: str, notes: Notes) -> tuple[list[str], str]:
-    """The lines of `setup`, and the command. Bash can't export an array, so the command repeats those it uses."""
-    setup = []
-    arrays = []
-    for statement in before:
-        array = re.match(r"(?:declare\s+-[aA]\s+)?(\w+)\+?=\(", statement.text)
-        if re.match(r"trap\s", statement.text):
-            notes.add(statement.line, f"`{statement.brief}` is left out: clusterrun handles signals and requeues.")
-        else:
-            setup.append(statement.text)
-        if array and re.search(rf"\$\{{[#!]?{array[1]}\[", command):
-            arrays.append(statement.text)
-            notes.add(statement.line, f"the array {array[1]} is repeated in the command, as bash can't export it.")
-    if any("SLURM_SUBMIT_DIR" in text for text in (*setup, command)):
-        setup.insert(0, "SLURM_SUBMIT_DIR=$PWD")
-    return setup, "\n".join([*arrays, command])
+def _surroundings(path: Path, parts: Parts, directives: Directives) -> Surroundings:
+    texts = [statement.text for statement in parts.earlier]
+    return Surroundings(
+        allocated=shape_of(directives.counts),
+        directives={name: option.value for name, option in directives.options.items()},
+        known=constants_after(parts.earlier, slurm_variables(directives)),
+        hides_gpus="CUDA_VISIBLE_DEVICES" in bash.assigned("\n".join(texts)),
+        functions={name for name in map(bash.function_name, texts) if name},
+        task_starters=bash.variables_made_from(
+            STARTS_TASKS, [each.text for each in parts.earlier if not each.is_compound]
+        ),
+        folders=[Path(directives.value("chdir") or ""), path.parent],
+    )
 
 
-def _note_pitfalls(before: list[Statement], training: Statement, notes: Notes) -> None:
-    """Notes what is carried over as it is, but may not work as it did."""
-    for statement in before:
-        for pattern, remark in _SETUP_REMARKS.items():
-            if re.search(pattern, statement.text):
-                notes.add(statement.line, f"`{statement.brief}` {remark}.")
-    for statement in (*before, training):
-        for pattern, remark in _SCRIPT_REMARKS.items():
-            unquoted = re.sub(r"'[^'\n]*'", "", statement.text)
-            if re.search(pattern, unquoted) and not re.match(r"(echo|printf|trap)\s", unquoted):
-                notes.add(statement.line, f"{remark}.")
-    if option := _BATCH_OPTION.search(training.text):
-        notes.add(
-            training.line, f"`{option[0]}` is kept. To let it shrink, write {{batch_size}} there and set batch.size."
-        )
+def _convert(
+    path: Path, parts: Parts, directives: Directives, surroundings: Surroundings, findings: Findings
+) -> dict[str, Any]:
+    """The keys of the job file, without `unsettled`."""
+    launch = read_launch_line(parts.training, surroundings)
+    layout = choose_layout(directives, launch, findings)
+    changed = changed_by_the_job(directives, layout, path.name)
+    keeps_tasks = layout.copies_per_node == surroundings.allocated.tasks_per_node
+    steps = place(parts, surroundings.functions, keeps_tasks, findings)
+
+    if not parts.is_tangled:
+        check_launch_line(launch, surroundings, findings)
+    pitfalls.check_words(steps, launch, changed, findings)
+    pitfalls.check_environment(steps.setup, launch, layout, surroundings.known, findings)
+    pitfalls.check_command(launch, layout, findings)
+    pitfalls.check_torchrun(steps.setup, launch, layout, findings)
+    pitfalls.advise_on_command(steps.setup, launch, findings)
+    code = [*steps.setup, *steps.before, Statement(launch.command, launch.line), *steps.after]
+    check_other_scripts(code, surroundings, changed, findings)
+
+    lines = _bash_lines(steps, launch, changed)
+    job = {
+        "name": directives.value("job-name"),
+        "command": "\n".join(lines.command),
+        "workdir": directives.value("chdir"),
+        "setup": lines.setup,
+        "before": lines.before,
+        "after": lines.after,
+        "container": container_for(directives, launch, findings),
+        "launch": layout.launch if layout.launch != "ranks" else None,
+        "resources": resources_for(directives, layout),
+        "sbatch": directives.sbatch,
+    }
+    return {key: value for key, value in job.items() if value}
 
 
-def _check_result(path: Path, text: str, notes: Notes) -> None:
-    """Adds to the notes what `submit` would say of the job file."""
+def _bash_lines(steps: Steps, launch: LaunchLine, changed: dict[str, str | None]) -> Lines:
+    lines = carry_variables(steps, launch.command, changed, by_srun=launch.by_srun)
+    options = shell_options.options_after(steps.setup)
+    setup = [*shell_options.opening_of_setup(steps.setup), *lines.setup]
+    if (launch.torchrun_ranks or 0) > 1 and "OMP_NUM_THREADS" not in bash.assigned("\n".join(setup)):
+        setup.append("export OMP_NUM_THREADS=${OMP_NUM_THREADS-1}  # as torchrun does")
+    command = lines.command
+    if "nounset" in options and bash.read_variables(launch.command):
+        command = ["set -u", *command]
+    if hides_status_in_pipe(launch.command):  # or tee would make a crash look like success
+        command = ["set -o pipefail", *command]
+    before = shell_options.as_phase(lines.before, options, ends_the_script=False)
+    after = shell_options.as_phase(lines.after, options, ends_the_script=True)
+    return Lines(setup, before, command, after)
+
+
+def _check_result(path: Path, job: dict[str, Any], findings: Findings) -> None:
+    """Adds to the notes what else `submit` would say of the job file."""
     try:
-        data: dict[str, Any] = parse_yaml(text, str(path))[0]
-        data.pop("workdir", None)  # the script may be for another machine
-        problems = make_plan(Document(path, data), Cluster(), local=False).warnings
+        data: dict[str, Any] = parse_yaml(to_yaml(job), str(path))[0]
+        for key in ("workdir", "container"):  # the script may be for another machine
+            data.pop(key, None)
+        warnings = make_plan(Document(path, data), Cluster(), local=False).warnings
+        # While the job is still to be edited, they would only repeat the marks. `submit` gives those that remain.
+        problems = () if findings.marks.entries else warnings
     except BadInput as error:
         problems = (str(error),)
     for problem in problems:
-        notes.add(0, "in the job file, " + problem.replace(f"{path}: ", "").replace("\n", " "))
+        findings.note(0, "in the job file, " + problem.replace(f"{path}: ", "").replace("\n", " "))
+
+
+def _job_file(path: Path, script: Script, job: dict[str, Any], findings: Findings, change: LineChange | None) -> str:
+    parts = [comment(f"Imported from {path.name}. Keep it in the folder where you ran sbatch.")]
+    parts.append(to_yaml(job))
+    if unsettled := findings.marks.in_order():
+        parts.append("\n" + comment("`submit` refuses this job until you have settled each of these, and deleted it."))
+        parts.append(to_yaml({"unsettled": list(unsettled)}))
+    if change:
+        parts.append(comment(str(change)))
+    if notes := findings.notes.in_order():
+        parts.append("\n" + comment("To check:\n" + "\n".join(f"- {note}" for note in notes)))
+    if script.comments:
+        parts.append("\n" + comment("The script's comments:\n" + "\n".join(script.comments)))
+    return "".join(parts)

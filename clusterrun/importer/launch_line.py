@@ -1,22 +1,41 @@
-"""Takes `srun` and `torchrun` off a launch line, since clusterrun starts the ranks itself."""
+"""Takes srun and torchrun off the line that starts the training, since clusterrun starts the ranks itself."""
 
 import re
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
-from clusterrun.spec.sbatch.header import Notes
-from clusterrun.spec.sbatch.options import NEEDS_VALUE, SHORT
-from clusterrun.spec.shell.bash_text import skeleton
-from clusterrun.spec.shell.statements import ShellWord, Statement, commands_of, program_words
+from clusterrun.importer import bash
+from clusterrun.importer.constants import as_count, value_of
+from clusterrun.importer.directives import Shape
+from clusterrun.importer.findings import Findings, quoted
+from clusterrun.importer.srun import SrunOption, split_srun
+from clusterrun.importer.torchrun import torchrun_ranks
+from clusterrun.spec.shell.statements import ShellWord, Statement
 
-_SRUN_SHORT_FLAGS = "EHIKkOQsluvXZ"
-_SRUN_SHAPE_OPTIONS = ("nodes", "ntasks", "ntasks-per-node", "cpus-per-task")
-_SRUN_NEEDS_VALUE = NEEDS_VALUE | {
-    "accel-bind", "bcast-exclude", "container-image", "container-mounts", "container-name", "container-workdir",
-    "cpu-bind", "environment", "epilog", "het-group", "ignore-signals", "jobid", "mpi", "msg-timeout", "prolog",
-    "relative", "slurmd-debug", "task-epilog", "task-prolog", "threads", "treewidth", "wait",
-}  # fmt: skip
-_TORCHRUN_FLAGS = ("standalone", "m", "module", "no-python", "run-path", "use-env", "virtual-local-rank")
-_TORCH_MODULES = ("torch.distributed.run", "torch.distributed.launch")
+_SRUN_COUNTS = ("nodes", "ntasks", "ntasks-per-node", "cpus-per-task")
+# These bear on srun's output, on where a task is pinned, and on how a step ends. The tasks are the same without them.
+_SRUN_HARMLESS = frozenset({
+    "cpu-bind", "error", "job-name", "kill-on-bad-exit", "label", "mem-bind", "output", "overlap", "quiet",
+    "unbuffered", "verbose", "wait",
+})  # fmt: skip
+_SRUN_DEFAULTS = re.compile(r"--export[= ]ALL|--mpi[= ]none|--jobid[= ]\"?\$\{?SLURM_JOB_?ID\}?\"?")
+STARTS_TASKS = re.compile(r"(?<![\w.-])(?<!\$\()(srun|mpirun|mpiexec)(?![\w./-])")  # that of `$(srun ...)` has ended
+_SET_BY_TORCHRUN = re.compile(r"\b(MASTER_ADDR|MASTER_PORT|RANK|LOCAL_RANK|WORLD_SIZE)=")
+_SET_BY_SRUN = re.compile(r"\b(SLURM_\w+|SRUN_\w+|\w+_VISIBLE_DEVICES)=")
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What the rest of the script means for its launch line."""
+
+    allocated: Shape
+    directives: Mapping[str, str | None]
+    known: Mapping[str, str]  # the variables whose values are certain
+    hides_gpus: bool  # whether it sets CUDA_VISIBLE_DEVICES
+    functions: Collection[str]
+    task_starters: Collection[str]  # the variables that hold `srun` or `mpirun`
+    folders: Sequence[Path]  # from which a relative path may be meant
 
 
 @dataclass
@@ -24,113 +43,112 @@ class LaunchLine:
     """The statement that starts the training: its command without launchers, and what those asked for."""
 
     command: str
+    line: int
     by_srun: bool = False
-    srun_options: dict[str, str] = field(default_factory=dict)  # those that shape the tasks
-    torchrun_ranks: str | None = None  # --nproc-per-node as written, where torchrun was taken off
+    srun_counts: dict[str, int] = field(default_factory=dict)
+    srun_left_out: list[SrunOption] = field(default_factory=list)  # those that may matter
+    container: dict[str, str] = field(default_factory=dict)  # Pyxis's options
+    torchrun_ranks: int | None = None  # on each node, where torchrun was taken off
+
+    @property
+    def words(self) -> list[ShellWord]:
+        """The command from its program on, up to any pipe."""
+        return next(iter(bash.commands(self.command)), [])
 
 
-def read_launch_line(statement: Statement, notes: Notes) -> LaunchLine:
-    launch = LaunchLine(statement.text)
+def read_launch_line(statement: Statement, surroundings: Surroundings, *, keeps_torchrun: bool = False) -> LaunchLine:
+    launch = LaunchLine(statement.text, statement.line)
     if statement.is_compound:
-        notes.add(statement.line, "the program runs inside a block, so all of it is the command: check it by hand.")
         return launch
-    top_level = skeleton(launch.command).rstrip()
-    if top_level.endswith("&"):
-        launch.command = launch.command[: len(top_level) - 1].rstrip()
-        notes.add(statement.line, "the closing `&` is left out: the command must run in the foreground.")
-    _take_off_srun(launch, statement.line, notes)
-    _take_off_torchrun(launch, statement.line, notes)
+    _take_off_srun(launch, surroundings)
+    if not keeps_torchrun:
+        _take_off_torchrun(launch, surroundings)
     return launch
 
 
-def _programs(command: str) -> list[list[ShellWord]]:
-    """Each simple command from its program on, the last first: in `srun prepare && srun train`, the last counts."""
-    return [words for words in map(program_words, reversed(commands_of(command))) if words]
-
-
-def _take_off_srun(launch: LaunchLine, line: int, notes: Notes) -> None:
-    """Removes srun and its options from the command, and records the options that shape the tasks."""
-    words = next((words for words in _programs(launch.command) if _program_name(words[0]) == "srun"), None)
-    if words is None:
+def _take_off_srun(launch: LaunchLine, surroundings: Surroundings) -> None:
+    words = launch.words
+    if bash.program_name(words[0]) != "srun":
+        return
+    options, rest = split_srun(words)
+    if not rest:
         return
     launch.by_srun = True
-    dropped = []
-    rest = words[1:]
-    # A variable like $SRUN_ARGS is taken to hold options.
-    while rest and re.match(r"-|\"?\$\{?SRUN_", rest[0].text):
-        written = rest.pop(0).text
-        name, value, takes_next_word = _srun_option(written)
-        if takes_next_word and rest:
-            value = rest.pop(0).text
-            written += f" {value}"
-        if name in _SRUN_SHAPE_OPTIONS and value.isdecimal():
-            launch.srun_options[name] = value
-        elif written != "--":
-            dropped.append(written)
-    if not rest:
-        notes.add(line, "no program was found after srun and its options: check the command by hand.")
-        return
-    if dropped:
-        notes.add(line, f"srun's `{' '.join(dropped)}` is left out: the cluster file's srun_args can pass options on.")
+    for option in options:
+        value = value_of(option.value, surroundings.known)
+        count = as_count(value)
+        if option.name in _SRUN_COUNTS and count:
+            launch.srun_counts[option.name] = count
+        elif option.name.startswith(("container-", "no-container-")):
+            launch.container[option.name] = value or option.value
+        elif value and value == surroundings.directives.get(option.name):
+            continue  # srun inherits it anyway
+        elif option.name not in _SRUN_HARMLESS and not _SRUN_DEFAULTS.fullmatch(option.written):
+            launch.srun_left_out.append(option)
     launch.command = launch.command[: words[0].start] + launch.command[rest[0].start :]
 
 
-def _srun_option(word: str) -> tuple[str, str, bool]:
-    """An option's full name, the value in the same word, and whether its value is the next word instead."""
-    if re.match(r"-[A-Za-z]", word):
-        letter = word[1]
-        value = word[2:]
-        return SHORT.get(letter, letter), value, not value and letter not in _SRUN_SHORT_FLAGS
-    name, equals, value = word.lstrip("-").partition("=")
-    name = "ntasks-per-node" if name == "tasks-per-node" else name.replace("_", "-")
-    return name, value, not equals and name in _SRUN_NEEDS_VALUE
-
-
-def _take_off_torchrun(launch: LaunchLine, line: int, notes: Notes) -> None:
-    """Replaces torchrun, or `python -m torch.distributed.run`, with plain Python, and records its number of ranks."""
-    for words in _programs(launch.command):
-        texts = [word.text for word in words]
-        module_index = next((index for index, text in enumerate(texts[:4]) if text in _TORCH_MODULES), None)
-        if _program_name(words[0]) == "torchrun":
-            python = texts[0].replace("torchrun", "python") if "/" in texts[0] else "python"
-            options, script = _torchrun_options(words[1:])
-        elif module_index and texts[module_index - 1] == "-m":
-            python = " ".join(texts[: module_index - 1])
-            options, script = _torchrun_options(words[module_index + 1 :])
-        else:
-            continue
-        if script is None or re.fullmatch(r"\"?\$\{?\w+(\[@\])?\}?\"?", script.text):
-            return  # a variable may hold further options, so torchrun stays
-
-        launch.torchrun_ranks = options.pop("nproc-per-node", "1")
-        if "no-python" in options:
-            program = script.text
-        elif "m" in options or "module" in options:
-            program = f"{python} -m {script.text}"
-        else:
-            program = f"{python} {script.text}"
-        # The older torch.distributed.launch passes the rank as an argument, unless it is told --use-env.
-        if module_index and texts[module_index].endswith("launch") and "use-env" not in options:
-            program += " --local-rank=$LOCAL_RANK"
-        launch.command = launch.command[: words[0].start] + program + launch.command[script.end :]
-        dropped = [f"--{name}" for name in options if name not in ("m", "module", "no-python", "use-env")]
-        also = f", and its {', '.join(dropped)} with it" if dropped else ""
-        notes.add(line, f"torchrun is left out{also}: clusterrun starts the ranks, with the same variables.")
+def _take_off_torchrun(launch: LaunchLine, surroundings: Surroundings) -> None:
+    words = launch.words
+    if not words:
         return
+    prefix = launch.command[: words[0].start]
+    if _SET_BY_TORCHRUN.search(prefix):  # torchrun overrides these for its ranks, and clusterrun could not
+        return
+    hides_gpus = surroundings.hides_gpus or "VISIBLE_DEVICES=" in prefix
+    allocated = surroundings.allocated
+    ranks = torchrun_ranks(words, surroundings.known, allocated.nodes, None if hides_gpus else allocated.gpus_per_node)
+    if ranks:
+        launch.torchrun_ranks = ranks.per_node
+        launch.command = prefix + ranks.program + launch.command[ranks.end :]
 
 
-def _torchrun_options(words: list[ShellWord]) -> tuple[dict[str, str], ShellWord | None]:
-    """The options at the start of torchrun's arguments, and the word after them, which names the script."""
-    options = {}
-    rest = list(words)
-    while rest and rest[0].text.startswith("-"):
-        name, equals, value = rest.pop(0).text.lstrip("-").partition("=")
-        name = name.replace("_", "-")
-        if not equals and name not in _TORCHRUN_FLAGS and rest:
-            value = rest.pop(0).text
-        options["nproc-per-node" if name.startswith("nproc") else name] = value
-    return options, (rest[0] if rest else None)
+def check_launch_line(launch: LaunchLine, surroundings: Surroundings, findings: Findings) -> None:
+    """Marks a command of which it can't be seen what it starts, or that starts tasks of its own."""
+    line = launch.line
+    if launch.srun_left_out:
+        options = " ".join(option.written for option in launch.srun_left_out)
+        findings.mark(
+            line,
+            f"srun's `{options}` is left out. Check that `resources` gives the same tasks. The cluster file's "
+            "`srun_args` can pass other options on.",
+        )
+    words = launch.words
+    if not words:
+        return
+    if hidden := _what_hides_the_program(words, surroundings):
+        findings.mark(
+            line,
+            f"the program is hidden in {hidden}, so its launcher and its batch size can't be seen. Write it out in "
+            "`command`, without srun, and check `launch` and `resources`.",
+        )
+    elif nested := STARTS_TASKS.search(bash.unquoted(launch.command)):
+        findings.mark(
+            line,
+            f"`{nested[1]}` stays in the command, where it would start tasks inside one of clusterrun's. Remove it, "
+            "and give the number of ranks in `resources`.",
+        )
+    others = [other for other in bash.commands(launch.command)[1:] if other[0].text != "tee"]
+    if others:
+        findings.mark(
+            line, f"`{others[0][0].text}` shares the training's line, and would run with each rank. Check `command`."
+        )
+    if launch.by_srun and (setting := _SET_BY_SRUN.search(launch.command[: words[0].start])):
+        findings.mark(line, f"{setting[1]} was set for srun, and would now reach the program. Remove it, or keep it.")
 
 
-def _program_name(word: ShellWord) -> str:
-    return word.text.rpartition("/")[2]
+def _what_hides_the_program(words: list[ShellWord], surroundings: Surroundings) -> str | None:
+    first = words[0]
+    texts = " ".join(word.text for word in words)
+    if first.text in surroundings.functions:
+        return f"the function `{first.text}`"
+    if first.text == "eval" or re.search(r"(?<![^\s/])(ba|z)?sh (-\S+ )*(-\w*c\w*\b|<<)", texts):
+        return quoted(texts)
+    for name in bash.read_variables(texts):
+        if name in surroundings.task_starters:
+            return f"`${name}`"
+    if re.search(r"[$`]", bash.program_name(first)):
+        value = value_of(first.text, surroundings.known)
+        if value is None or re.search(r"\b(ba)?sh$", value):
+            return quoted(first.text)
+    return None

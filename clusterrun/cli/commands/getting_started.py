@@ -2,6 +2,7 @@
 
 import enum
 import json
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -47,14 +48,22 @@ def init(
 
 @app.command("import", epilog=examples("import train.sbatch > job.yaml"))
 def import_script(script: Annotated[Path, typer.Argument(metavar="SCRIPT.sbatch", help="An sbatch script.")]) -> None:
-    """Turn an sbatch script into a job file."""
+    """Turn an sbatch script into a job file.
+
+    A line that may mean something else there is listed under `unsettled`, for you to settle before `submit`.
+    """
     from clusterrun.cli import output
     from clusterrun.importer.convert import import_sbatch
 
     imported = import_sbatch(script)
     output.print_file(imported.text)
     for note in imported.notes:
-        output.warn(note)
+        output.warn(output.plain(note))
+    if imported.unsettled:
+        marks = "".join(f"\n  {mark}" for mark in imported.unsettled)
+        output.warn(output.plain(f"`submit` will refuse this job until you have settled these lines:{marks}"))
+    if imported.line_change:
+        print(output.plain(str(imported.line_change)), file=sys.stderr)
 
 
 @app.command(epilog=examples("demo"))

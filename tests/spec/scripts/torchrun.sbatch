@@ -8,8 +8,9 @@
 
 GPUS=4
 export MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
-if [ -f env.sh ]; then
-    source env.sh
+export OMP_NUM_THREADS=2
+if [ -d .venv ]; then
+    source .venv/bin/activate
 fi
 srun --cpu-bind=none torchrun --nnodes 2 --nproc_per_node=$GPUS \
     --rdzv_endpoint "$MASTER_ADDR:29500" \
