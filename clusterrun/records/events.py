@@ -14,6 +14,7 @@ from typing import ClassVar
 
 from clusterrun.records.attempt import Diagnosis, Outcome
 from clusterrun.records.batch import Batch
+from clusterrun.records.causes import Cause
 from clusterrun.records.decisions import Decision
 from clusterrun.records.observations import ShrinkEffect, Start
 from clusterrun.records.phase import PhaseName
@@ -210,6 +211,7 @@ class Finished(Event, kind="finished"):
 
     state: State
     reason: str
+    cause: Cause | None = None  # of a failure
 
 
 # At any time
@@ -225,6 +227,13 @@ class Note(Event, kind="note"):
 class CodeChanged(Event, kind="code_changed"):
     attempt: int
     files: dict[str, str]  # their new digests, by path
+    text: str
+
+
+@dataclass(frozen=True)
+class JobChanged(Event, kind="job_changed"):
+    """After a requeue, the user's own script gave `clusterrun run` another command or other keys."""
+
     text: str
 
 

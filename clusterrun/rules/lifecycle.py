@@ -286,4 +286,4 @@ def end_run(life: Life, why: Diagnosis, outcome: Outcome | None = None) -> Event
         return end_attempt(life, why, outcome or Outcome(), Stop(reason))
     if cancelled:
         return events.Finished(State.CANCELLED, why.summary)
-    return events.Finished(State.FAILED, "\n".join([why.summary, *why.evidence]))
+    return events.Finished(State.FAILED, "\n".join([why.summary, *why.evidence]), why.cause)

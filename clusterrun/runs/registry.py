@@ -116,7 +116,7 @@ def find(reference: str | os.PathLike[str]) -> RunDir:
         return RunDir(Path(text).resolve())
     if lost := registered(text):
         return lost
-    if text.isdigit() and (found := _run_of_job(text)):
+    if text.replace("_", "", 1).isdigit() and (found := _run_of_job(text)):
         return found
     matches = all_runs(text) or all_runs(text, lost_too=True)
     if len(matches) == 1:

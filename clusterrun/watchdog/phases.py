@@ -55,7 +55,8 @@ def _command(lines: tuple[str, ...], plan: Plan, run: RunDir, status: RunStatus)
     values = bash_lines.placeholders(plan, status)
     if checkpoints := launching.checkpoints_of(plan.job, run, status.bad_checkpoints):
         values |= checkpoints[-1].placeholders()
-    bash, *script = command_argv("\n".join(lines), values)
+    # With `exit` last, bash outlives the last program. So SIGTERM fails the phase, even if that program exits with 0.
+    bash, *script = command_argv("\n".join([*lines, "exit"]), values)
     argv = [bash, "-e", *script]
 
     env = bash_lines.environment(plan, status)

@@ -13,6 +13,7 @@ from clusterrun.records.attempt import Diagnosis, Outcome
 from clusterrun.records.batch import Batch
 from clusterrun.records.causes import Cause, Remedy
 from clusterrun.records.decisions import Complete, Restart, Route, Stop
+from clusterrun.records.phase import PhaseName
 from clusterrun.records.state import State
 from clusterrun.rules.lifecycle import TRANSITIONS, Claim, Life, LifeState, NotAllowed, advance, check, claim, end_run
 from clusterrun.runs.journal.encoding import decode, encode
@@ -33,6 +34,9 @@ EVENTS = {
     "leave": events.AttemptEnded(1, KILLED, Outcome(), Restart("", (Route.REQUEUE,))),
     "stop": events.AttemptEnded(1, KILLED, Outcome(), Stop("")),
     "complete": events.AttemptEnded(1, None, Outcome(), Complete()),
+    "trained": events.AttemptEnded(1, None, Outcome(), Complete(), after_follows=True),
+    "before": events.PhaseEnded(PhaseName.BEFORE, 1.0),
+    "finished": events.Finished(State.COMPLETED, ""),
     "cancel": events.CancelRequested(),
     "cancelled": events.Finished(State.CANCELLED, ""),
     "resumed": events.Resumed((), BATCH, 0, False),
@@ -54,7 +58,8 @@ def test_no_order_of_allowed_events_opens_two_attempts_or_revives_a_run():
         chance, life, open_attempts = random.Random(seed), Life(), 0
         for _ in range(80):
             # An ending in every few events would never let a run get far.
-            name = chance.choices(list(EVENTS), [0.2 if n in ("cancel", "cancelled", "stop") else 1 for n in EVENTS])[0]
+            rare = "cancel", "cancelled", "stop"
+            name = chance.choices(list(EVENTS), [0.2 if each in rare else 1 for each in EVENTS])[0]
             event = end_run(life, KILLED) if name == "cancelled" else EVENTS[name]
             try:
                 check(life, event)
@@ -67,6 +72,8 @@ def test_no_order_of_allowed_events_opens_two_attempts_or_revives_a_run():
             assert open_attempts == after.in_attempt, seed
             assert not life.is_over or after.state is life.state or name == "resumed", seed
             assert not life.cancel_requested or after.attempts == life.attempts, seed
+            assert not life.trained or after.attempts == life.attempts, seed
+            assert after.state is not LifeState.COMPLETED or after.trained, seed
             life = after
             reached.add(life.state)
     assert reached == set(LifeState)

@@ -17,6 +17,7 @@ from clusterrun.backends.orphans import Orphans
 from clusterrun.backends.slurm.clusters import directed_to, enclosing_cluster, is_remote
 from clusterrun.backends.slurm.commands import error_from, run_slurm, sigterm_held_back
 from clusterrun.backends.slurm.inventory import try_script
+from clusterrun.backends.slurm.own_job import id_of_job
 from clusterrun.backends.slurm.task_layout import cpus_on_nodes, without_task_layout
 from clusterrun.backends.tasks import task_argv
 from clusterrun.records.attempt import Diagnosis
@@ -53,7 +54,7 @@ class SlurmAllocation:
 
     def __init__(self, run: RunDir, tasks_per_node: int, srun_args: Sequence[str]) -> None:
         self._run_dir = run
-        self.job_id = os.environ["SLURM_JOB_ID"]
+        self.job_id = id_of_job(os.environ)
         self.log = run.job_log(self.job_id)
         self.restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
         # A job that was sent from another cluster may have inherited that cluster's SLURM_CONF.

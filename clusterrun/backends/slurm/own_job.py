@@ -20,7 +20,6 @@ class OwnJob:
     id: str
     cluster: str | None
     restarts: int
-    name: str
     partition: str
     workdir: str
     time_limit: str | None
@@ -32,11 +31,18 @@ class OwnJob:
     array_index: str = ""
 
 
+def id_of_job(env: Mapping[str, str]) -> str:
+    """A task of an array goes by ARRAY_INDEX. Its SLURM_JOB_ID may be the array's, which would requeue them all."""
+    if "SLURM_ARRAY_JOB_ID" in env:
+        return f"{env['SLURM_ARRAY_JOB_ID']}_{env['SLURM_ARRAY_TASK_ID']}"
+    return env["SLURM_JOB_ID"]
+
+
 def own_job() -> OwnJob | None:
     """None outside a job. Raises SchedulerError."""
-    job_id = os.environ.get("SLURM_JOB_ID")
-    if not job_id:
+    if not os.environ.get("SLURM_JOB_ID"):
         return None
+    job_id = id_of_job(os.environ)
     cluster = enclosing_cluster() or configured_cluster()
     env = directed_to(cluster if is_remote(cluster) else None)
     listing = with_second_try(lambda: run_slurm("scontrol", "--details", "show", "job", job_id, env=env))
@@ -45,10 +51,8 @@ def own_job() -> OwnJob | None:
 
 def parse_job(listing: str, env: Mapping[str, str], cluster: str | None) -> OwnJob:
     """From `scontrol --details show job`. Raises Refused for a job that is not running."""
-    job_id = env["SLURM_JOB_ID"]
-    # One task of an array has the array's own id, and for that SLURM lists them all.
-    record = next((each for each in re.split(r"(?m)^(?=JobId=)", listing) if each.startswith(f"JobId={job_id} ")), "")
-    first_line, _, details = record.partition("\n")
+    job_id = id_of_job(env)
+    details = listing.partition("\n")[2]  # the first line ends in the job's name, which is any text
 
     def field(name: str, value: str = r"\S*") -> str:
         found = re.search(rf"(?<!\S){name}=({value})", details)
@@ -61,7 +65,6 @@ def parse_job(listing: str, env: Mapping[str, str], cluster: str | None) -> OwnJ
         id=job_id,
         cluster=cluster,
         restarts=int(env.get("SLURM_RESTART_COUNT", 0)),
-        name=first_line.partition("JobName=")[2],
         partition=field("Partition"),
         workdir=field("WorkDir", ".*"),
         time_limit=limit if (limit := field("TimeLimit"))[:1].isdigit() else None,

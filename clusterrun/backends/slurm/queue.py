@@ -52,7 +52,8 @@ class SlurmQueue:
         if self._jobs is None:
             try:
                 # Not `-j`: that fails alike for a purged job and for an outage.
-                listing = self._run("squeue", "-h", "--all", f"--user={os.getuid()}", "-t", "all", "-o", _FORMAT)
+                mine = "--all", "--array", f"--user={os.getuid()}", "-t", "all"
+                listing = self._run("squeue", "-h", *mine, "-o", _FORMAT)
                 rows = [line.split("\t", 3) for line in listing.splitlines()]
                 self._jobs = {row[0]: QueuedJob(*row) for row in rows if len(row) == 4}
             except SchedulerError as error:

@@ -86,13 +86,13 @@ def _go_on(journal: Journal, own: OwnJob, plan: Plan) -> Joined:
         elif status.state.final:
             warnings = resuming.resume_with(journal, plan, changes, functools.partial(_journal_the_job, own))
         elif is_requeued and not (status.life.holder and status.life.holder.restarts == own.restarts):
-            _take_up_after_requeue(journal, status, plan, changes)
+            warnings = _take_up_after_requeue(journal, status, plan, changes)
         else:
             raise BadInput(f"{status.id} is {status.state} already, in {status.run_dir}. Choose another --run-dir.")
         return Joined(journal.status(), is_new=False, warnings=warnings)
 
 
-def _take_up_after_requeue(journal: Journal, status: RunStatus, plan: Plan, changes: Sequence[str]) -> None:
+def _take_up_after_requeue(journal: Journal, status: RunStatus, plan: Plan, changes: Sequence[str]) -> tuple[str, ...]:
     """The script's word holds, as it would without clusterrun: a path or an address in it may be this allocation's."""
     old = read_plan(journal.run).job
     if (old.world_size, old.batch) != (plan.job.world_size, plan.job.batch):
@@ -101,9 +101,12 @@ def _take_up_after_requeue(journal: Journal, status: RunStatus, plan: Plan, chan
             f"To change the experiment, start `clusterrun run` in a new job with --run-dir {status.run_dir}"
         )
     starting.store(journal.run, plan, preparing.render(plan, status.id, status.run_dir))
-    if changes:
-        shown = " ".join(preparing.without_secrets(changes))
-        journal.append(events.Note(f"The job differs from that of the script's last start. The run now has {shown}"))
+    if not changes:
+        return ()
+    shown = " ".join(preparing.without_secrets(changes))
+    text = f"The job changed when its script was requeued. From attempt {len(status.attempts) + 1} on it has {shown}"
+    journal.append(events.JobChanged(text))
+    return (text,)
 
 
 def _changes(old: Plan, new: Plan) -> Iterator[str]:

@@ -40,7 +40,7 @@ def describe(event: Event) -> str | None:
             return " ".join([f"Diverged, and not stopped: {diagnosis.summary}.", *diagnosis.evidence])
         case events.Recovered():
             return "The job is making progress again."
-        case events.Rescue() | events.Note() | events.CodeChanged() | events.NotifierFailed():
+        case events.Rescue() | events.Note() | events.CodeChanged() | events.JobChanged() | events.NotifierFailed():
             return event.text
         case events.StartJudged() | events.ShrinkJudged():
             return event.text or None

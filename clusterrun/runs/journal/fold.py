@@ -57,6 +57,8 @@ def _apply(run: RunStatus, event: Event) -> None:
             )
         case events.CodeChanged():
             run.code_change = event.text
+        case events.JobChanged():
+            run.job_change = event.text
         case events.StartJudged():
             run.attempts[-1].start = event.start
             run.attempts[-1].start_text = event.text

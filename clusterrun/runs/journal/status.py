@@ -38,6 +38,7 @@ class RunStatus:
     waits_for: WaitsFor | None = None  # the run that has yet to complete before this one starts
     events: list[dict[str, Any]] = field(default_factory=list)  # the journal's lines, for callers of the API
     code_change: str = ""  # in words, once an attempt has started on other code than was submitted
+    job_change: str = ""  # likewise, once the user's own script has given it another command or other keys
     notifies: bool = False
 
     # Not from the journal: the API adds what the supervisor last saw of the latest attempt.

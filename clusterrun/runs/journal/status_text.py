@@ -5,7 +5,7 @@ from __future__ import annotations
 import shlex
 
 from clusterrun.records.causes import ALLOCATION_ENDED
-from clusterrun.records.events import CheckpointFound
+from clusterrun.records.events import AttemptEnded, CheckpointFound, Finished
 from clusterrun.records.state import State
 from clusterrun.runs.journal.status import RunStatus
 
@@ -32,10 +32,11 @@ def state_sentence(subject: str, state: State, reason: str = "") -> str:
 
 def lost_its_allocation(run: RunStatus) -> bool:
     """Whether all that ended a failed run is that its time was up, or that SLURM took its nodes."""
-    if run.state is not State.FAILED or not run.attempts:
+    if run.state is not State.FAILED:
         return False
-    last = run.attempts[-1]
-    return last.ended_at == run.ended_at and last.cause in ALLOCATION_ENDED
+    ending = next(event for event in reversed(run.history) if isinstance(event, (AttemptEnded, Finished)))
+    cause = ending.cause if isinstance(ending, Finished) else run.attempts[-1].cause
+    return cause in ALLOCATION_ENDED
 
 
 def how_to_go_on(run: RunStatus) -> str:
@@ -61,6 +62,7 @@ def cautions(run: RunStatus) -> list[str]:
         _about_the_probe(run),
         _about_divergence(run),
         run.code_change,
+        run.job_change,
         _about_a_foreign_checkpoint(run),
     ]
     return [text for text in found if text]
