@@ -37,6 +37,7 @@ def read_script(path: Path, findings: Findings) -> Script:
     if not re.search(r"^\s*#(!|SBATCH)", text, re.MULTILINE):
         findings.note(1, "there is neither a `#!` nor an #SBATCH line: is this the right file?")
     text = _without_spaces_after_backslashes(text, findings)
+    _check_spaces(text, findings)
     options = _directives(text, findings)
     statements = statements_of(text)
 
@@ -98,6 +99,15 @@ def _without_spaces_after_backslashes(text: str, findings: Findings) -> str:
         return "\\"
 
     return re.sub(r"(?<=\s)\\[ \t]+$", mend, text, flags=re.MULTILINE)
+
+
+def _check_spaces(text: str, findings: Findings) -> None:
+    """A script that was copied from a web page may have these, and can't have run as it reads."""
+    for found in re.finditer("\xa0", bash.unquoted(text)):
+        findings.mark(
+            text.count("\n", 0, found.start()) + 1,
+            "there is a no-break space, which bash takes for part of a word. Type a plain space in its place.",
+        )
 
 
 def _directives(text: str, findings: Findings) -> dict[str, Option]:

@@ -257,6 +257,7 @@ MARKS = {  # the script; how its one mark begins
     "set -e\nmkdir out\npython a.py": "line 3: `mkdir out` will fail in the run's next allocation",
     "#SBATCH -N2\nsrun torchrun a.py": "line 3: without --nnodes, torchrun trained on each node alone",
     "python -m pkg.train\npython -m pkg.score": "line 2: `python -m pkg.train` is taken for the training",
+    "python a.py --lr\xa01": "line 2: there is a no-break space",
     "source missing.sh\npython a.py": "line 2: `missing.sh` can't be read from here",
 }
 
