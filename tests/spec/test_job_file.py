@@ -143,6 +143,7 @@ REFUSALS = {  # the file, then pieces of the message
     "a missing workdir": ("workdir: nowhere", "workdir is 'nowhere'", "is not a folder"),
     "an unset variable in workdir": ("workdir: $NOT_SET_ANYWHERE/x", "$NOT_SET_ANYWHERE is not set"),
     "an open quote in setup": ("setup: echo it's", "setup is", "bash can't parse"),
+    "an open quote in after": ("after: echo it's done", "after is", "bash can't parse"),
     "an open here-document in setup": ("setup: cat <<END", "setup is", "bash can't parse"),
     "a checkpoint in the command": ("command: x {checkpoint}", "Move it to resume.args"),
     "resume.args after a subshell": ("command: (x)\nresume: {glob: a, args: b}", "{resume_args}"),

@@ -71,7 +71,7 @@ def _resume(job: Job) -> Iterator[Mistake]:
 
 
 def _bash(job: Job) -> Iterator[Mistake]:
-    scripts = {"setup": "\n".join(job.setup), "stage": "\n".join(job.stage)}
+    scripts = {key: "\n".join(getattr(job, key)) for key in ("setup", "stage", "before", "after")}
     if isinstance(job.command, str):
         values = dict.fromkeys((*ALWAYS, *OF_CHECKPOINT), "1") | job.vars
         try:
