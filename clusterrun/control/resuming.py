@@ -64,7 +64,7 @@ def resume_with(
         try:
             with _provenance_kept_on_failure(run):
                 store(run, plan, script)
-                if snapshot or old_plan.job.snapshot:
+                if snapshot or old_plan.job.snapshot or plan.job.container != old_plan.job.container:
                     record_provenance(run, plan, snapshot)
                     if new_code:
                         attempt = len(status.attempts) + 1

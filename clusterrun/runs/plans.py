@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import os
+import re
 from collections.abc import Mapping
 
 from clusterrun.records.decisions import Route
@@ -13,7 +15,9 @@ from clusterrun.runs.layout import RunDir
 from clusterrun.runs.live.orders import Container
 from clusterrun.spec.job import Job
 from clusterrun.spec.plan import Plan
-from clusterrun.spec.shell.placeholders import uses
+from clusterrun.spec.shell.placeholders import fill_text, uses
+
+_ASSIGNMENT = re.compile(r"(?<![^\s;&|(])([A-Za-z_]\w*)=")
 
 
 def write_plan(run: RunDir, plan: Plan) -> None:
@@ -38,9 +42,26 @@ def read_environment(run: RunDir) -> dict[str, str]:
 def container_of(job: Job) -> Container | None:
     """The container that the job's commands run in, if it has one."""
     section = job.container
-    if not section or not section.image:
+    if not section:
         return None
-    return Container(str(job.workdir / section.image), section.runtime or "apptainer", section.mounts)
+    assert section.image and section.runtime  # a plan has both
+    return Container(
+        image=section.image,
+        runtime=section.runtime,
+        workdir=str(job.workdir),
+        mounts=section.mounts,
+        checkpoint_folder=_checkpoint_folder(job),
+        env_names=tuple(job.env),
+        setup_names=tuple(_ASSIGNMENT.findall("\n".join(job.setup))),
+    )
+
+
+def _checkpoint_folder(job: Job) -> str:
+    """The folders of `resume.glob` up to the first that has a wildcard or a placeholder."""
+    if not job.resume:
+        return ""
+    fixed_start = re.split(r"[*?[{]", fill_text(job.resume.glob, job.vars))[0]
+    return str(job.workdir / os.path.expanduser(os.path.dirname(fixed_start)))  # noqa: PTH111, PTH120
 
 
 def timeouts_of(plan: Plan) -> Timeouts:

@@ -18,12 +18,14 @@ from clusterrun.runs.code.selection import MOST_SNAPSHOT_BYTES, Code, select_cod
 from clusterrun.runs.code.store import is_written, store_code
 from clusterrun.runs.files import build, read_json, write_json
 from clusterrun.runs.layout import RunDir
+from clusterrun.spec.container_paths import has_variables, host_path, is_enroot_name
 from clusterrun.spec.shell.placeholders import fill_text
 
 if TYPE_CHECKING:
     from clusterrun.spec.plan import Plan
 
 _PACKAGES = ("clusterrun", "torch", "torchaudio", "submitit", "lightning", "speechbrain", "transformers")
+_IMAGE_END_BYTES = 2**16
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,8 @@ class Provenance:
     snapshot: bool = False  # that folder holds a copy of the files
     read_live: tuple[str, ...] = ()  # those of the files that something reads which can't be given the copy
     bash_targets: tuple[str, ...] = ()  # the words by which the job's bash lines name what they write
+    image: str = ""  # the container's
+    image_digest: str = ""  # empty unless it is a file on the machine that submitted
 
 
 def record_provenance(run: RunDir, plan: Plan, snapshot: Code | None = None) -> None:
@@ -50,6 +54,7 @@ def record_provenance(run: RunDir, plan: Plan, snapshot: Code | None = None) -> 
     command = job.command if isinstance(job.command, str) else shlex.join(job.command)
     commit = (git(job.workdir, "rev-parse", "--verify", "-q", "HEAD") or "").strip() or None
     earlier = read_provenance(run)
+    image = _image_of(plan)
     provenance = Provenance(
         host=platform.node(),
         job_file=str(plan.job_file),
@@ -62,8 +67,10 @@ def record_provenance(run: RunDir, plan: Plan, snapshot: Code | None = None) -> 
         files={name: _digest_of(text) for name, text in code.files.items()},
         code_folder=store_code(run, code, copied=snapshot is not None),
         snapshot=snapshot is not None,
-        read_live=snapshot.read_live if snapshot else (),
+        read_live=(*snapshot.read_live, *filter(None, [image])) if snapshot else (),
         bash_targets=snapshot.bash_targets if snapshot else (),
+        image=image,
+        image_digest=_image_digest(Path(image)) if Path(image).is_absolute() else "",
     )
     write_json(run.provenance, asdict(provenance), durable=True)
     run.uncommitted_diff.unlink(missing_ok=True)
@@ -80,14 +87,17 @@ def read_provenance(run: RunDir) -> Provenance | None:
 
 
 def changed_files(run: RunDir, provenance: Provenance) -> dict[str, str]:
-    """The files that differ now, with their new digests.
+    """The files that differ now, with their new digests. The container's image is one of them.
 
     New files don't count, nor does configuration that the run's program has written: those are its output.
     """
     workdir = Path(provenance.workdir)
     now = {name: digest(workdir / name) for name in provenance.files}
     changed = {name: found for name, found in now.items() if found != provenance.files[name]}
-    return {name: found for name, found in changed.items() if is_code(name) or not is_written(run, workdir, name)}
+    changed = {name: found for name, found in changed.items() if is_code(name) or not is_written(run, workdir, name)}
+    if provenance.image_digest and (found := _image_digest(Path(provenance.image))) != provenance.image_digest:
+        changed[provenance.image] = found
+    return changed
 
 
 def describe_changes(changed: Mapping[str, str]) -> str:
@@ -104,6 +114,26 @@ def digest(path: Path) -> str:
     with contextlib.suppress(OSError):
         if path.is_file() and path.stat().st_size <= MOST_SNAPSHOT_BYTES:
             return _digest_of(path.read_bytes())
+    return ""
+
+
+def _image_of(plan: Plan) -> str:
+    """The image's path. It stays as the job has it where only a node can tell the path."""
+    container = plan.job.container
+    if not container or not container.image:
+        return ""
+    if has_variables(container.image) or is_enroot_name(container.image, container.runtime, plan.job.workdir):
+        return container.image
+    return host_path(container.image, plan.job.workdir, {})
+
+
+def _image_digest(path: Path) -> str:
+    """Of its size and its two ends, as it has gigabytes. A SIF or squashfs file begins with the time of its build."""
+    with contextlib.suppress(OSError), path.open("rb") as image:
+        start = image.read(_IMAGE_END_BYTES)
+        size = image.seek(0, os.SEEK_END)
+        image.seek(max(0, size - _IMAGE_END_BYTES))
+        return _digest_of(b"%d" % size + start + image.read())
     return ""
 
 

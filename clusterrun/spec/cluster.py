@@ -14,6 +14,7 @@ from pydantic import BeforeValidator, Field, WithJsonSchema, field_validator
 
 from clusterrun.errors import Mistake
 from clusterrun.records.causes import Cause
+from clusterrun.spec.container import ContainerSection
 from clusterrun.spec.job import ResourceAmounts, Resources
 from clusterrun.spec.reading.values import (
     SCALAR,
@@ -144,6 +145,9 @@ class PartitionSettings(Section):
     )
     setup: BashLines = Field(default=(), description="Bash lines, run before the job's own.")
     env: Variables = Field(default={}, description="Environment variables. The job's own win.")
+    container: ContainerSection = Field(
+        default_factory=ContainerSection, description="Defaults for the jobs that have a `container`."
+    )
     srun_args: Annotated[tuple[str, ...], BeforeValidator(_to_srun_arguments), one_or_many(SCALAR)] = Field(
         default=(), description="Extra arguments for the srun that starts the workers."
     )

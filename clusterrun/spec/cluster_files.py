@@ -119,7 +119,8 @@ def _overlay(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
 def _inherit(shared: dict[str, Any], entry: dict[str, Any]) -> dict[str, Any]:
     """A partition's entry, completed with the settings at the top of the file."""
     added_up = {key: (*shared.get(key, ()), *entry.get(key, ())) for key in _APPENDED_KEYS}
-    return _overlay(shared, entry) | added_up
+    mounts = [mount for layer in (shared, entry) for mount in layer.get("container", {}).get("mounts", ())]
+    return _overlay(_overlay(shared, entry), {"container": {"mounts": mounts}}) | added_up
 
 
 def _tightest(first: Policy, second: Policy) -> Policy:

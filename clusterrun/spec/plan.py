@@ -14,11 +14,13 @@ from pydantic import Field
 
 from clusterrun.errors import Mistake
 from clusterrun.spec.checks.advice import advise
+from clusterrun.spec.checks.container_needs import check_container
 from clusterrun.spec.checks.limits import breaches, missing_requirements, with_defaults
 from clusterrun.spec.checks.mistakes import check_job, check_site
 from clusterrun.spec.checks.policy import apply_policy
 from clusterrun.spec.cluster import ROUTES, Cluster, Partition, Route, Signature
 from clusterrun.spec.cluster_files import expand_path, load_cluster, unlisted_partition
+from clusterrun.spec.container import completed
 from clusterrun.spec.job import Job
 from clusterrun.spec.reading.documents import Document, apply_overrides, read_document
 from clusterrun.spec.reading.validation import validate
@@ -81,6 +83,9 @@ def make_plan(document: Document, cluster: Cluster, *, local: bool, allocated: b
             raise missing
         check_site(partition)
         check_job(job)
+        if job.container:
+            job = job.model_copy(update={"container": completed(job.container, partition.container)})
+        doubts = check_container(job, partition, local=local)
         job, capped_values = apply_policy(job, policy)
     except Mistake as mistake:
         # The value at fault may be a partition's default, which the job file doesn't show.
@@ -96,7 +101,7 @@ def make_plan(document: Document, cluster: Cluster, *, local: bool, allocated: b
         "signatures": cluster.signatures,
     }
     warnings = advise(job, partition, document, asks_slurm=not (local or allocated))
-    warnings += [document.describe(each.key, str(each)) for each in capped_values]
+    warnings += [document.describe(each.key, str(each)) for each in (*capped_values, *doubts)]
     return Plan(
         job=job,
         site=Site.model_validate(dict(partition) | cluster_wide),

@@ -35,21 +35,33 @@ def program_argv(launch: Launch, task: int) -> list[str]:
 def program_environment(
     launch: Launch, task: int, inherited: Mapping[str, str], *, channel: Path, probe: Path
 ) -> dict[str, str]:
-    env = {k: v for k, v in inherited.items() if k not in _STALE and not k.startswith(_STALE_PREFIXES)}
-    env.setdefault("PYTHONUNBUFFERED", "1")  # a hung program never flushes
-    if launch.supervisor_pid and len(launch.nodes) * launch.tasks_per_node > 1:
-        env.setdefault("OMP_NUM_THREADS", "1")  # as torchrun does: here nothing else divides the cores
-    env |= {name: fill_text(value, _placeholders(launch, task)) for name, value in launch.user_env.items()}
-    env |= launch.env | _rank_variables(launch, task)
+    """For a program on the host."""
+    env = job_environment(launch, task, inherited, channel=channel)
     if launch.snapshot:
         env |= bash_scripts.variables(CodeDir(Path(launch.snapshot)), env)
-    env[CHANNEL_VARIABLE] = str(channel)
-    env[JOB_VARIABLE] = inherited.get("SLURM_JOB_ID", "none")
-    env["PWD"] = launch.workdir
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(probe), env.get("PYTHONPATH")]))
     # Last, so that `python` means ours only where the user's environment has none.
     env["PATH"] = os.pathsep.join([env.get("PATH", os.defpath), str(Path(sys.executable).parent)])
     return env
+
+
+def job_environment(launch: Launch, task: int, inherited: Mapping[str, str], *, channel: Path) -> dict[str, str]:
+    """What is the same on the host and in a container: all but the search paths, and bash's start-up file."""
+    env = {k: v for k, v in inherited.items() if k not in _STALE and not k.startswith(_STALE_PREFIXES)}
+    env.setdefault("PYTHONUNBUFFERED", "1")  # a hung program never flushes
+    if launch.supervisor_pid and len(launch.nodes) * launch.tasks_per_node > 1:
+        env.setdefault("OMP_NUM_THREADS", "1")  # as torchrun does: here nothing else divides the cores
+    env |= given_variables(launch, task)
+    env[CHANNEL_VARIABLE] = str(channel)
+    env[JOB_VARIABLE] = inherited.get("SLURM_JOB_ID", "none")
+    env["PWD"] = launch.workdir
+    return env
+
+
+def given_variables(launch: Launch, task: int) -> dict[str, str]:
+    """Those that the job, the cluster file and clusterrun set for the program."""
+    of_the_user = {name: fill_text(value, _placeholders(launch, task)) for name, value in launch.user_env.items()}
+    return of_the_user | launch.env | _rank_variables(launch, task)
 
 
 def _placeholders(launch: Launch, task: int) -> dict[str, str]:

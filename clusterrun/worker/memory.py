@@ -9,6 +9,7 @@ from collections.abc import Iterable
 import psutil
 
 from clusterrun.worker import tree
+from clusterrun.worker.image_servers import without_image_servers
 
 # A reading walks each process's pages, and holds up its allocations meanwhile. So readings get rarer as they get
 # dearer, and as the attempt gets older.
@@ -32,7 +33,7 @@ class MemoryMeter:
             return
         spent_before = time.thread_time()
         self.own_bytes = _held_by([process])
-        self.children_bytes = _held_by(tree.descendants(process.pid))
+        self.children_bytes = _held_by(without_image_servers(tree.descendants(process.pid)))
         self.steps = steps
         spent = time.thread_time() - spent_before
         self._readings += 1

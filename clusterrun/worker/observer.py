@@ -28,6 +28,7 @@ from clusterrun.worker.combining import copy_measurements
 from clusterrun.worker.cpu_io import EffortMeter, Spinner
 from clusterrun.worker.devices import gpus
 from clusterrun.worker.devices.gpu_reader import GpuReader
+from clusterrun.worker.image_servers import without_image_servers
 from clusterrun.worker.memory import MemoryMeter
 from clusterrun.worker.probed import Probed
 
@@ -102,7 +103,7 @@ class Observer:
     def end_children_of_exiting(self) -> None:
         for probed in self._probed.values():
             if probed.alive and probed.process and probed.slot.read("activity") == Activity.EXITING.value:
-                tree.kill(tree.descendants(probed.process.pid))
+                tree.kill(without_image_servers(tree.descendants(probed.process.pid)))
 
     def _find_slots(self) -> None:
         with contextlib.suppress(OSError):
@@ -214,7 +215,8 @@ class Observer:
         memory.effort.measure(processes)
         _copy_effort(heartbeat, memory.effort)
         if memory.inspection != self._inspection:
-            found = (stacks.from_py_spy(process.pid) for process in processes[:_MOST_UNSEEN_INSPECTED])
+            candidates = without_image_servers(processes)[:_MOST_UNSEEN_INSPECTED]
+            found = (stacks.from_py_spy(process.pid) for process in candidates)
             memory.inspected_stack = format_stack(next(filter(None, found), []))
         heartbeat.inspection = memory.inspection = self._inspection
         heartbeat.stack = memory.inspected_stack

@@ -14,19 +14,23 @@ import psutil
 from clusterrun.worker import tree
 
 _UNKILLABLE_AFTER_SECONDS = 60  # a large process takes long to give back its memory
+_RUNTIME_CLEAN_UP_SECONDS = 10  # Apptainer may have unpacked the image, and removes that at its exit
 _CANNOT_EXECUTE = 127
 
 
 class Program:
-    def __init__(self, argv: list[str], env: dict[str, str], workdir: str, log: Path, channel: Path) -> None:
+    def __init__(self, log: int, channel: Path) -> None:
+        """`log` is the descriptor for its output."""
         self._channel = channel
         self._kill_at: float | None = None
         self._doomed: set[psutil.Process] = set()
-        self._log = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        self._log = log
         self._process: subprocess.Popen[bytes] | None = None
         self.exit_code: int | None = None
         self.survivors = 0
         self.ended = False
+
+    def start(self, argv: list[str], env: dict[str, str], workdir: str) -> None:
         tree.adopt_orphans()
         try:
             self._process = subprocess.Popen(
@@ -40,8 +44,15 @@ class Program:
                 preexec_fn=tree.die_with_parent,
             )
         except OSError as error:
-            os.write(self._log, f"clusterrun: cannot start {argv[0]}: {error}\n".encode(errors="replace"))
+            self.say(f"cannot start {argv[0]}: {error}")
             self.exit_code = _CANNOT_EXECUTE
+
+    def say(self, text: str) -> None:
+        os.write(self._log, f"clusterrun: {text}\n".encode(errors="replace"))
+
+    @property
+    def pid(self) -> int | None:
+        return self._process.pid if self._process else None
 
     @property
     def log_size(self) -> int:
@@ -52,7 +63,8 @@ class Program:
         """Ask every process to end, and have `poll` kill what is left after the grace."""
         if self._kill_at is None:
             self._kill_at = time.monotonic() + grace_seconds
-            tree.send(self._processes(), signal.SIGTERM, signal.SIGCONT)
+            processes = self._processes()
+            tree.send(processes - self._of_the_runtime(processes), signal.SIGTERM, signal.SIGCONT)
         self._kill_at = min(self._kill_at, time.monotonic() + grace_seconds)
 
     def poll(self) -> None:
@@ -63,12 +75,19 @@ class Program:
             return
         left = self._processes()
         overdue = time.monotonic() - self._kill_at
-        if overdue >= 0:
+        own = left - self._of_the_runtime(left)
+        if overdue >= _RUNTIME_CLEAN_UP_SECONDS or (self.exit_code is not None and not own):
             tree.kill(left)
+        elif overdue >= 0:
+            tree.kill(own)
         if not left or overdue > _UNKILLABLE_AFTER_SECONDS:
             self._reap()
             self.survivors = len(left)
             self.ended = True
+
+    def _of_the_runtime(self, processes: set[psutil.Process]) -> set[psutil.Process]:
+        """Those that hold up a container for the rest, and so end last. On the host there are none."""
+        return set()
 
     def _processes(self) -> set[psutil.Process]:
         found = {*self._doomed, *tree.descendants(os.getpid())}

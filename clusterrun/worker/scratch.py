@@ -17,7 +17,7 @@ from clusterrun.worker import tree
 class Scratch:
     def __init__(self, launch: Launch, task: int) -> None:
         node_rank = task // launch.tasks_per_node
-        self.path = _memory_folder() / f"clusterrun-{launch.run_key}-{launch.attempt}-{launch.token}-{node_rank}"
+        self.path = memory_folder() / f"clusterrun-{launch.run_key}-{launch.attempt}-{launch.token}-{node_rank}"
         self.channel = self.path / f"task-{task}"
         # A copy, so that a container sees it too, and an upgrade of clusterrun doesn't change it under a running job.
         # Its path outlives the folder, in whatever inherits PYTHONPATH: nobody else may know enough to make it anew.
@@ -54,12 +54,12 @@ def sweep(run_key: str, *, up_to_attempt: int) -> None:
         return ours and int(parts[2]) <= up_to_attempt
 
     tree.kill(tree.marked(lambda channel: is_stale(channel.parent)))
-    for folder in _memory_folder().glob(f"clusterrun-{run_key}-*"):
+    for folder in memory_folder().glob(f"clusterrun-{run_key}-*"):
         if is_stale(folder) and _is_private(folder):
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def _memory_folder() -> Path:
+def memory_folder() -> Path:
     return Path("/dev/shm") if os.access("/dev/shm", os.W_OK) else Path(tempfile.gettempdir())
 
 

@@ -55,7 +55,15 @@ class _Task:
         self.node = Node(attempt, launch, number, scratch.path)
         env = program_environment(launch, number, os.environ, channel=scratch.channel, probe=scratch.probe_boot)
         self.observer = Observer(scratch.channel, env)
-        self.program = Program(program_argv(launch, number), env, launch.workdir, attempt.log(number), scratch.channel)
+        log = os.open(attempt.log(number), os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
+        self.program: Program
+        if launch.container:
+            from clusterrun.worker.container.ranks import start_rank  # other jobs' workers start sooner without it
+
+            self.program = start_rank(launch, number, os.environ, log, scratch.channel, scratch.probe_boot)
+        else:
+            self.program = Program(log, scratch.channel)
+            self.program.start(program_argv(launch, number), env, launch.workdir)
 
     def take_over_signals(self) -> None:
         def on_terminate(*_: object) -> None:

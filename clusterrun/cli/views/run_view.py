@@ -42,7 +42,7 @@ def panel(run: RunStatus) -> str:
 def as_json(run: RunStatus) -> dict[str, Any]:
     """The status, and what is too costly to gather for every run of a list."""
     provenance = read_provenance(RunDir(run.run_dir))
-    kept = ("host", "job_file", "workdir", "git_commit", "git_dirty", "versions")
+    kept = ("host", "job_file", "workdir", "git_commit", "git_dirty", "versions", "image", "image_digest")
     origin = provenance and {name: getattr(provenance, name) for name in kept}
     return run.as_json() | {"ranks": ranks_as_json(run), "timing": time_use(run).as_json(), "provenance": origin}
 
@@ -76,6 +76,7 @@ def _facts(run: RunStatus) -> Iterator[str]:
     rows["Changes"] = " ".join([*run.overrides, *run.variant])
     if (provenance := read_provenance(RunDir(run.run_dir))) and provenance.git_commit:
         rows["Commit"] = provenance.git_commit[:12] + (", with uncommitted changes" if provenance.git_dirty else "")
+    rows["Image"] = provenance.image if provenance else ""
     rows["Folder"] = str(run.run_dir)
     return (output.wrap(text, f"  {label:<9}") for label, text in rows.items() if text)
 

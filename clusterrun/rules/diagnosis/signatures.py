@@ -36,6 +36,7 @@ _TABLE: tuple[tuple[Meaning, str], ...] = (
     (Cause.REQUEUED, r"DUE TO JOB REQUEUE"),
     (Sign.VICTIM, r"DUE TO TASK FAILURE"),
     (Cause.CANCELLED, r"\*\*\* (JOB|STEP) \S+ (ON \S+ )?CANCELLED AT \S+ (\*\*\*|DUE to SIGNAL)"),
+    (Cause.ERROR, r"clusterrun: the container did not start: "),
     (Sign.TIMEOUT, ABSURD_SIZE),
     (Sign.BENIGN, r"would cause OOM|OOM is not an error|NCCL INFO|(allocation|mapping) failed with OOM on device"),
     (

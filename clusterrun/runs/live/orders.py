@@ -12,11 +12,15 @@ CANCEL_GRACE_SECONDS = 10  # from SIGTERM to SIGKILL, for a program that may sav
 
 @dataclass(frozen=True)
 class Container:
-    """The image that the program runs in. Every path is absolute."""
+    """What the program runs in. `image` and `mounts` are as the job has them, since each node expands them anew."""
 
     image: str
     runtime: str  # apptainer or enroot
-    mounts: tuple[str, ...] = ()  # each PATH or PATH:INSIDE
+    workdir: str  # the job's, from which relative paths start
+    mounts: tuple[str, ...] = ()
+    checkpoint_folder: str = ""  # where `resume.glob` looks
+    env_names: tuple[str, ...] = ()  # the variables of the job's own `env`
+    setup_names: tuple[str, ...] = ()  # those that its own `setup` lines assign
 
 
 @dataclass(frozen=True)
