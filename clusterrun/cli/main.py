@@ -1,46 +1,16 @@
-"""The `clusterrun` command. Each command imports what it needs itself, so that `--help` stays quick."""
+"""The `clusterrun` command. It loads no library until it has set the user's packages aside."""
 
 import os
 import sys
-from typing import Annotated
 
-import typer
-
-from clusterrun.cli.commands import cluster, getting_started, runs, viewing
-from clusterrun.cli.commands.arguments import examples
-from clusterrun.errors import BadInput
-
-app = typer.Typer(
-    help="Keeps PyTorch training alive on SLURM: sees a hang, saves a checkpoint, resumes at a smaller batch.",
-    epilog=examples("demo", "init", "submit job.yaml --wait", "status"),
-    no_args_is_help=True,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-for commands in (runs, viewing, getting_started):
-    app.add_typer(commands.app)
-app.add_typer(cluster.app, name="cluster")
-
-
-def _print_version(asked: bool) -> None:
-    if asked:
-        from importlib import metadata
-
-        print(f"clusterrun {metadata.version('clusterrun')}")
-        raise typer.Exit
-
-
-@app.callback()
-def _options(
-    version: Annotated[
-        bool, typer.Option("--version", help="Print the version.", is_eager=True, callback=_print_version)
-    ] = False,
-) -> None:
-    pass  # typer takes the program's own options from this signature
+from clusterrun.interpreter import leave_out_the_users_packages
 
 
 def main() -> None:
+    leave_out_the_users_packages()
+    from clusterrun.cli.app import app
+    from clusterrun.errors import BadInput
+
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         app(prog_name="clusterrun")
@@ -60,3 +30,12 @@ def main() -> None:
 def _refuse(text: str) -> None:
     print(f"clusterrun: {text}", file=sys.stderr)
     sys.exit(2)
+
+
+def __getattr__(name: str) -> object:
+    """`app` can be imported from here too."""
+    if name != "app":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from clusterrun.cli.app import app
+
+    return app
