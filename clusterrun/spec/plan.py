@@ -12,7 +12,7 @@ from typing import Any
 
 from pydantic import Field
 
-from clusterrun.errors import Mistake
+from clusterrun.errors import BadInput, Mistake
 from clusterrun.spec.checks.advice import advise
 from clusterrun.spec.checks.container_needs import check_container
 from clusterrun.spec.checks.limits import breaches, missing_requirements, with_defaults
@@ -67,6 +67,7 @@ def make_plan(document: Document, cluster: Cluster, *, local: bool, allocated: b
     """
     job_file = Path(os.path.abspath(document.path))  # noqa: PTH100 (`resolve` would follow a link to another folder)
     written = validate(Job, document, document.data | {"name": document.data.get("name") or job_file.stem})
+    _require_settled(written, document)
     job = written  # `written` stays without the partition's defaults, so that other partitions can be tried
     policy = cluster.policy.model_copy(update={"routes": ROUTES}) if local else cluster.policy
     try:
@@ -111,6 +112,15 @@ def make_plan(document: Document, cluster: Cluster, *, local: bool, allocated: b
         source=document.data | {"workdir": str(job.workdir)},
         cluster=cluster,
     )
+
+
+def _require_settled(job: Job, document: Document) -> None:
+    if job.unsettled:
+        entries = "".join(f"\n  {entry}" for entry in job.unsettled)
+        raise BadInput(
+            f"{document.origin(('unsettled',))}: this job may not do what the imported script did:{entries}\n"
+            "Settle each of these lines of the script, then delete its entry under `unsettled`."
+        )
 
 
 def _workdir(written: Path, folder: Path) -> Path:

@@ -270,6 +270,15 @@ def test_what_may_mean_something_else_is_marked(convert, script):
     assert yaml.safe_load(result.text)["unsettled"] == [mark]
 
 
+def test_submit_refuses_the_job_until_its_marks_are_deleted(user):
+    (user.folder / "old.sbatch").write_text("#!/bin/bash\npython a.py $1\n")
+    job = yaml.safe_load(user.cli("import", "old.sbatch").stdout)
+    refusal = user.cli("submit", user.job_file(**job), "--dry-run", expect=2).stderr
+    assert "line 2: `$1` reads the script's arguments" in refusal
+    assert "delete its entry under `unsettled`" in refusal
+    user.cli("submit", user.job_file(**job | {"unsettled": None}), "--dry-run")
+
+
 def test_another_shell_is_marked(convert):
     assert "a job in plain bash" in convert(b"#!/bin/zsh\npython a.py").unsettled[0]
 

@@ -94,13 +94,6 @@ def program_words(words: list[ShellWord]) -> list[ShellWord]:
     return []
 
 
-def statement_score(statement: Statement) -> int:
-    """The highest `training_score` among a statement's commands. Defining a function runs nothing, and scores 0."""
-    if re.match(r"(function\s+[\w-]+|[\w-]+\s*\(\s*\))", statement.text):
-        return 0
-    return max(map(training_score, commands_of(statement.text)), default=0)
-
-
 def training_score(words: list[ShellWord]) -> int:
     """How much a command looks like the one that trains: 0 for a chore, 1 for an unknown program, and up to 7."""
     texts = [word.text for word in program_words(words)]
