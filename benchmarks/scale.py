@@ -118,7 +118,9 @@ def supervise(folder: Path, nodes: int, healthy_turns: int, fault: Cause) -> tup
     ):
         journal.store.append(event)
     nodes = allocation.nodes
-    launch = launch_for(plan, run, run_id="scale", attempt=1, batch=batch, nodes=nodes, port=0, checkpoint=None)
+    launch = launch_for(
+        plan, run, run_id="scale", attempt=1, batch=batch, nodes=nodes, address="", port=0, checkpoint=None
+    )
 
     run.attempt(1).create()
     workers = SimulatedWorkers(run.attempt(1), nodes, healthy_turns, fault)

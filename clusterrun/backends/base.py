@@ -91,6 +91,9 @@ class Allocation(Protocol):
 
     def failed_nodes(self) -> tuple[str, ...]: ...
 
+    def master_address(self, pattern: str) -> str:
+        """How the ranks reach the first node. `pattern` is the site's `master_addr`."""
+
     def start_workers(self, attempt: AttemptDir) -> Tasks: ...
 
     def start_on_each_node(self, argv: Sequence[str], env: Mapping[str, str], workdir: str, log: Path) -> Tasks: ...

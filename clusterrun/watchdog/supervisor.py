@@ -168,6 +168,7 @@ class Supervisor:
                 attempt=number,
                 batch=status.batch,
                 nodes=self._allocation.nodes,
+                address=self._allocation.master_address(self._plan.site.master_addr),
                 port=port,
                 checkpoint=checkpoint,
                 resumed_after=status.attempts_before_resume,

@@ -2,7 +2,7 @@
 
 import socket
 
-from clusterrun.watchdog.attempt.master_address import master_address
+from clusterrun.backends.slurm.master_address import master_address
 from tests.support.user import program
 
 NODE_ADDRESS = "127.0.0.1"  # of every node of the test cluster

@@ -155,6 +155,9 @@ class FakeAllocation:
         with self.world.call("sinfo"):
             return ()
 
+    def master_address(self, pattern):
+        return self.nodes[0]
+
     def start_workers(self, attempt):
         world = self.world
         if self.job.state != "RUNNING":

@@ -33,6 +33,9 @@ class LocalAllocation:
     def why_ended(self, log_offset: int) -> Diagnosis | None:
         return None
 
+    def master_address(self, pattern: str) -> str:
+        return "127.0.0.1"
+
     def start_workers(self, attempt: AttemptDir) -> Tasks:
         """Tasks in submitit's local environment, without its controller.
 

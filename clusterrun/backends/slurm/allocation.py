@@ -17,6 +17,7 @@ from clusterrun.backends.orphans import Orphans
 from clusterrun.backends.slurm.clusters import directed_to, enclosing_cluster, is_remote
 from clusterrun.backends.slurm.commands import error_from, run_slurm, sigterm_held_back
 from clusterrun.backends.slurm.inventory import try_script
+from clusterrun.backends.slurm.master_address import master_address
 from clusterrun.backends.slurm.own_job import id_of_job
 from clusterrun.backends.slurm.task_layout import cpus_on_nodes, without_task_layout
 from clusterrun.backends.tasks import task_argv
@@ -69,6 +70,9 @@ class SlurmAllocation:
 
     def why_ended(self, log_offset: int) -> Diagnosis | None:
         return logged_ending(self.log, log_offset)
+
+    def master_address(self, pattern: str) -> str:
+        return master_address(pattern, self.nodes)
 
     def start_workers(self, attempt: AttemptDir) -> Tasks:
         argv = [*self._srun(self._tasks_per_node), *self._srun_args, *task_argv(attempt, self.job_id)]

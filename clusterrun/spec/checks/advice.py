@@ -21,6 +21,7 @@ _UNSEEN = "so the watchdog can't see the program's steps"
 _ISOLATED_PYTHON = re.compile(
     r"(?:^|[\s/;&|(])python[0-9.]*(?:\s+(?:-[WX]\s*\S+|-[A-Za-z]+))*?\s+(-[bBdiOPqsuv]*[IES])"
 )
+_OF_AN_ATTEMPT = ("batch_size", "accumulation", "attempt", "node_rank")
 _SET_BY_CLUSTERRUN = ("MASTER_ADDR", "MASTER_PORT", "RANK", "LOCAL_RANK", "WORLD_SIZE")
 
 
@@ -127,6 +128,9 @@ def _placeholder_warnings(job: Job) -> Iterator[tuple[str, str]]:
                 meant = suggest(name.removeprefix("vars."), known)
                 if meant:
                     yield key, f"has {name!r} in braces, which is left as it is. Did you mean {{{meant}}}?"
+        if key in ("before", "after"):
+            for name in (name for name in names_in(text) if name in _OF_AN_ATTEMPT):
+                yield key, f"holds {{{name}}}, which is left as it is: it has a value only in an attempt."
         if key.startswith("env.") and (variable := re.search(r"\$\{?[A-Za-z_]\w*\}?|^~(?=/)", text)):
             yield key, f"holds {variable[0]}, which is not expanded there. Export it in `setup` instead."
     used = {name for text in texts.values() for name in names_in(text)}

@@ -23,7 +23,6 @@ from clusterrun.runs.provenance import read_provenance
 from clusterrun.runs.resume_glob import FoundCheckpoint, pattern_of, usable_checkpoints
 from clusterrun.spec.job import Job
 from clusterrun.spec.plan import Plan
-from clusterrun.watchdog.attempt.master_address import master_address
 
 _HEARTBEAT_SECONDS = 1.0
 _SLURM_COMMANDS = ("srun", "sbatch", "squeue", "scontrol", "scancel", "sinfo")
@@ -63,6 +62,7 @@ def launch_for(
     attempt: int,
     batch: Batch,
     nodes: tuple[str, ...],
+    address: str,
     port: int,
     checkpoint: FoundCheckpoint | None,
     resumed_after: int = 0,
@@ -78,7 +78,7 @@ def launch_for(
     every_seconds = None if job.checkpoint.every_steps else job.checkpoint.every_seconds or math.inf
     policy = recovery_policy(plan)
     env = {
-        "MASTER_ADDR": "127.0.0.1" if plan.local else master_address(plan.site.master_addr, nodes),
+        "MASTER_ADDR": address,
         "MASTER_PORT": port,
         "CLUSTERRUN_RUN_DIR": run.path,
         "CLUSTERRUN_RUN_ID": run_id,
