@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from submitit.core.utils import DelayedSubmission, JobPaths
 
-from clusterrun.backends.base import own_python
+from clusterrun.interpreter import own_python
 from clusterrun.runs.layout import AttemptDir
 from clusterrun.worker.task import run_task
 

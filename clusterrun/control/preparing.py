@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from clusterrun.backends.base import own_python
 from clusterrun.control.waiting import require_can_wait
+from clusterrun.interpreter import own_python
 from clusterrun.records.events import CheckpointFound, WaitsFor
 from clusterrun.records.state import State
 from clusterrun.runs import registry

@@ -13,8 +13,8 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from clusterrun.backends.base import own_python
 from clusterrun.errors import BadInput
+from clusterrun.interpreter import own_python
 from clusterrun.notify.notices import Notice, notices
 from clusterrun.records import events
 from clusterrun.records.events import Event

@@ -18,6 +18,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
+from clusterrun.interpreter import own_python
 from clusterrun.runs.files import build
 from clusterrun.runs.live.orders import Container
 from clusterrun.worker.container.contained import Contained
@@ -48,8 +49,7 @@ def inside(
         "workdir": workdir,
         "folders": list(map(str, folders)),
     }
-    python = [sys.executable, "-E"] if sys.flags.ignore_environment else [sys.executable]
-    return [*python, "-c", _MAIN], {**os.environ, _ORDER_VARIABLE: json.dumps(order)}
+    return [*own_python(), "-c", _MAIN], {**os.environ, _ORDER_VARIABLE: json.dumps(order)}
 
 
 def main() -> int:
