@@ -24,7 +24,8 @@ from clusterrun.spec.shell.placeholders import fill_text
 if TYPE_CHECKING:
     from clusterrun.spec.plan import Plan
 
-_PACKAGES = ("clusterrun", "torch", "torchaudio", "submitit", "lightning", "speechbrain", "transformers")
+_OWN_PACKAGES = ("clusterrun", "submitit")
+_PROGRAMS_PACKAGES = ("torch", "torchaudio", "lightning", "speechbrain", "transformers")
 _IMAGE_END_BYTES = 2**16
 
 
@@ -144,8 +145,13 @@ def _digest_of(text: bytes) -> str:
 def _versions() -> dict[str, str]:
     from importlib import metadata  # slow to import, and most commands only read
 
+    from clusterrun.optional_dependencies import version_for_a_job
+
     versions = {"python": platform.python_version()}
-    for name in _PACKAGES:
+    for name in _OWN_PACKAGES:
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
+    for name in _PROGRAMS_PACKAGES:
+        if version := version_for_a_job(name):
+            versions[name] = version
     return versions

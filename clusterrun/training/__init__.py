@@ -6,6 +6,17 @@
 only through `probe/program.py`.
 """
 
+try:
+    import torch  # noqa: F401
+except ModuleNotFoundError as error:
+    if error.name != "torch":
+        raise
+    raise ModuleNotFoundError(
+        "clusterrun.training needs torch, which this environment lacks. "
+        "Install clusterrun in the environment that you train in, and run the program there",
+        name="torch",
+    ) from None
+
 from clusterrun.training.checkpoint.folder import CheckpointError
 from clusterrun.training.loop import Loop
 from clusterrun.training.samplers import EvaluationSampler, TrainingSampler

@@ -16,7 +16,7 @@ from clusterrun.cli.commands import watching
 from clusterrun.cli.commands.selection import Selection
 from clusterrun.cli.views import explanation
 from clusterrun.errors import BadInput
-from clusterrun.optional_dependencies import install_command
+from clusterrun.optional_dependencies import full_install_command, has_torch, install_command
 from clusterrun.records import events
 from clusterrun.records.state import State
 from clusterrun.runs import registry
@@ -31,6 +31,12 @@ error and hangs without a word, as real programs do. The watchdog knows nothing 
 
 
 def run(run_dir: Path | None) -> None:
+    if not has_torch():
+        raise BadInput(
+            "The demo trains a model, and this installation of clusterrun has no torch.\n"
+            "Install clusterrun in an environment of your own, and run the demo from there:\n"
+            f"  {full_install_command('audio')}"
+        )
     if command := install_command("audio"):
         raise BadInput(f"The demo needs the `audio` extra. Install what it lacks with:\n  {command}")
     print(output.wrap(_INTRODUCTION), end="\n\n", flush=True)

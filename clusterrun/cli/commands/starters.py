@@ -89,8 +89,13 @@ def _submit_command(job_file: Path) -> str:
 
 def _missing_setup(source: Path) -> list[str]:
     """What the user must install or put on PATH before the job in `source` can run."""
-    from clusterrun.optional_dependencies import install_command
+    from clusterrun.optional_dependencies import full_install_command, has_torch, install_command
 
+    if not has_torch():
+        return [
+            "This installation of clusterrun has no torch, and the job's program imports both.\n"
+            f"First activate an environment of your own, and install them there:\n  {full_install_command(source.name)}"
+        ]
     code = "".join(path.read_text(encoding="utf-8") for path in source.glob("*.py"))
     needs = []
     if "clusterrun.jobs" in code and (command := install_command("audio")):
