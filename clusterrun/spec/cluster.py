@@ -144,6 +144,10 @@ class PartitionSettings(Section):
         default=(), description="Directives or resources that the job must give."
     )
     setup: BashLines = Field(default=(), description="Bash lines, run before the job's own.")
+    health_check: BashLines = Field(
+        default=(), description="Bash lines, run on every node of a new allocation. A failure excludes that node."
+    )
+    health_check_timeout: Seconds = Field(default=300, description="How long health_check may take on a node.")
     env: Variables = Field(default={}, description="Environment variables. The job's own win.")
     container: ContainerSection = Field(
         default_factory=ContainerSection, description="Defaults for the jobs that have a `container`."

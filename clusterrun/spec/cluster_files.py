@@ -15,7 +15,7 @@ from clusterrun.spec.sbatch.directives import MEMORY_DIRECTIVES
 
 VARIABLE = "CLUSTERRUN_CLUSTER"
 SITE_FILE = Path("/etc/clusterrun/cluster.yaml")
-_APPENDED_KEYS = ("setup", "srun_args", "require")  # a partition's items follow those at the top of the file
+_APPENDED_KEYS = ("setup", "health_check", "srun_args", "require")  # a partition's items follow those at the top of the file
 
 
 def cluster_files() -> list[Path]:
@@ -41,8 +41,9 @@ def load_cluster(paths: Sequence[Path] | None = None) -> Cluster:
         layer = validate(Cluster, document)
         policy = _tightest(policy, layer.policy)
         own = _keys_set_by(layer, document)
-        # Signatures add up, and the site's usage_dir stays whatever a user's file says.
+        # Signatures and health checks add up, and the site's usage_dir stays whatever a user's file says.
         own["signatures"] = (*merged.get("signatures", ()), *own.get("signatures", ()))
+        own["health_check"] = (*merged.get("health_check", ()), *own.get("health_check", ()))
         if "usage_dir" in merged:
             own.pop("usage_dir", None)
         origins |= dict.fromkeys(own, document)

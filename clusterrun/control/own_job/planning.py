@@ -23,7 +23,7 @@ from clusterrun.spec.shell.placeholders import code_of
 
 _NO_JOB_FILE = Path("clusterrun run")  # stands where a message would name the file
 # The rest of a partition's entry says how to ask for nodes and how to set them up, which the user's script has done.
-_KEPT_OF_A_PARTITION = {"env", "container", "srun_args", "master_addr"}
+_KEPT_OF_A_PARTITION = {"env", "container", "srun_args", "master_addr", "health_check", "health_check_timeout"}
 
 
 def read_job(job_file: Path | None, overrides: Sequence[str], command: Sequence[str]) -> Document:
