@@ -7,10 +7,7 @@ Python import it at every start. So it imports nothing more until it has somethi
 import os
 import sys
 
-_NOTICE = (
-    f"This job runs {sys.executable}, the Python of clusterrun's light install, which has no torch. "
-    "Activate your own environment before you submit, or in the job's `setup`."
-)
+_NOTICE = f"{sys.executable} is clusterrun's own Python, without torch. Activate your own environment for the job"
 
 
 def _is_a_jobs_python() -> bool:
@@ -37,5 +34,5 @@ def _add_to_import_errors() -> None:
 
 
 if _is_a_jobs_python() and _lacks_torch():
-    print(f"clusterrun: {_NOTICE}", file=sys.stderr)
+    print(f"clusterrun: {_NOTICE}.", file=sys.stderr)
     _add_to_import_errors()

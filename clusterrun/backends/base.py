@@ -6,8 +6,6 @@ SLURM is one backend, and this machine (`--local`) the other. Every method that 
 
 from __future__ import annotations
 
-import os
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -111,11 +109,3 @@ class Allocation(Protocol):
 
     def cancel(self) -> None:
         """Have the scheduler's own records say that the job was cancelled."""
-
-
-def own_python() -> list[str]:
-    """The command for this interpreter. It ignores a PYTHONPATH from `setup`, unless clusterrun itself needs that."""
-    entries = [os.path.realpath(entry) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
-    loaded = [getattr(sys.modules.get(name), "__file__", None) for name in ("clusterrun", "pydantic", "psutil")]
-    needed = any(Path(file).resolve().is_relative_to(entry) for file in loaded if file for entry in entries)
-    return [sys.executable] if needed and not sys.flags.ignore_environment else [sys.executable, "-E"]

@@ -93,8 +93,8 @@ def _missing_setup(source: Path) -> list[str]:
 
     if not has_torch():
         return [
-            "This installation of clusterrun has no torch, and the job's program imports both.\n"
-            f"First activate an environment of your own, and install them there:\n  {full_install_command(source.name)}"
+            "The job's program imports clusterrun and torch, and this install has no torch.\n"
+            f"First activate an environment of your own, and install both there:\n  {full_install_command(source.name)}"
         ]
     code = "".join(path.read_text(encoding="utf-8") for path in source.glob("*.py"))
     needs = []

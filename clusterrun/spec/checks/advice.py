@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from clusterrun.spec.checks.cpus import cpu_warnings
 from clusterrun.spec.checks.launchers import launcher_warnings
+from clusterrun.spec.checks.torchless_python import torchless_python_warnings
 from clusterrun.spec.cluster import Partition
 from clusterrun.spec.job import Job
 from clusterrun.spec.reading.documents import Document
@@ -33,6 +34,7 @@ def advise(job: Job, partition: Partition, document: Document, *, asks_slurm: bo
     found = [
         *_batch_warnings(job),
         *_probe_warnings(job),
+        *torchless_python_warnings(job, partition),
         *_launch_warnings(job, document),
         *(cpu_warnings(job, partition, document) if asks_slurm else ()),
         *_last_command_warnings(job),
