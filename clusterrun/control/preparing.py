@@ -122,5 +122,9 @@ def render(plan: Plan, run_id: str, run_dir: Path, *, waits: bool = False) -> st
     """With `waits`, the script goes on only once the run that this one waits for has completed."""
     supervisor = [*own_python(), "-m", "clusterrun.watchdog", str(run_dir)]
     gate = [*own_python(), "-m", "clusterrun.control.gate", str(run_dir)] if waits else []
-    render_script = render_local if plan.local else render_sbatch
-    return render_script(plan, run_id=run_id, run_dir=run_dir, supervisor=supervisor, gate=gate)
+    if plan.local:
+        return render_local(plan, run_id=run_id, run_dir=run_dir, supervisor=supervisor, gate=gate)
+    setup_usage = [*own_python(), "-m", "clusterrun.watchdog.setup_usage", str(run_dir)]
+    return render_sbatch(
+        plan, run_id=run_id, run_dir=run_dir, supervisor=supervisor, gate=gate, setup_usage=setup_usage
+    )

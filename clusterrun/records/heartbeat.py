@@ -132,6 +132,7 @@ class Heartbeat:
     children_bytes: int = 0  # likewise
     measured_at_step: int = 0  # `steps` when these two were read
     gpu_memory_bytes: int = 0
+    gpu_percents: tuple[tuple[int, int], ...] = ()  # the index and the utilisation of each of the task's GPUs
     cpus: int = 0
     loader_workers: int = 0
     data_ms: int = 0

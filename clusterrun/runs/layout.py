@@ -81,6 +81,10 @@ class RunDir:
         return self.path / "reserve"
 
     @property
+    def usage_ledger(self) -> Path:
+        return self.path / "usage.json"
+
+    @property
     def notified(self) -> Path:
         return self.path / "notified"
 

@@ -39,6 +39,7 @@ class AllocationWatch:
         self._journal = journal
         self._job = job
         self.signalled = False
+        self.staging = False  # the `stage` lines are running
         # A requeued job appends to its old log. A restarted supervisor takes this from the journal instead.
         self.log_offset = self.log_size()
         self._limit_seconds = math.inf

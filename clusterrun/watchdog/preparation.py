@@ -48,4 +48,7 @@ def stage(plan: Plan, status: RunStatus, watch: AllocationWatch) -> Diagnosis | 
         str(launching.workdir(job)),
         folder.stage_log,
     )
-    return bash_lines.await_end("stage", tasks, folder.stage_log, watch, busy_timeout=job.watchdog.busy_timeout)
+    watch.staging = True
+    obstacle = bash_lines.await_end("stage", tasks, folder.stage_log, watch, busy_timeout=job.watchdog.busy_timeout)
+    watch.staging = False
+    return obstacle

@@ -25,6 +25,7 @@ from clusterrun.watchdog.code_watch import CodeWatch
 from clusterrun.watchdog.owned_journal import OwnedJournal
 from clusterrun.watchdog.restarter import TRY_AGAIN
 from clusterrun.watchdog.supervisor import Supervisor
+from clusterrun.watchdog.usage_recorder import UsageRecorder
 
 
 def main(run: RunDir) -> int:
@@ -57,10 +58,16 @@ def _supervise(run: RunDir) -> int:
     sender = NotificationSender(run, plan.job, takes_over=True)
     code_watch = CodeWatch(journal)
     journal.listeners += [sender.hear, code_watch.hear]
+    usage = None
+    if plan.site.usage_dir:
+        usage = UsageRecorder(plan.site.usage_dir, plan.site.partition_name, run, watch)
+        journal.listeners.append(usage.hear)
     start_beating(run)
     try:
         return Supervisor(plan, journal, watch).run()
     finally:
+        if usage:
+            usage.close()
         code_watch.close()
         sender.close()
 

@@ -9,7 +9,6 @@ journal stands.
 from __future__ import annotations
 
 import contextlib
-import os
 from dataclasses import replace
 
 from clusterrun.backends.errors import SchedulerError, with_second_try
@@ -25,7 +24,6 @@ from clusterrun.rules.checks.start import must_resume
 from clusterrun.rules.diagnosis.slurm_log import job_ending
 from clusterrun.rules.lifecycle import Claim, LifeState
 from clusterrun.rules.recovery import Situation, decide
-from clusterrun.runs import usage
 from clusterrun.runs.abandoned import abandoned_outcome, order_to_end
 from clusterrun.runs.journal.status import RunStatus
 from clusterrun.runs.live.orders import Orders, read_launch, write_launch, write_orders
@@ -255,9 +253,6 @@ class Supervisor:
                 decision = decide(situation, self._policy)
             has_after = bool(self._plan.job.after)
             self._journal.record(lifecycle.end_attempt(status.life, diagnosis, outcome, decision, has_after=has_after))
-            ended = self._journal.status().attempts[-1]
-        partition = self._plan.site.partition_name or os.environ.get("SLURM_JOB_PARTITION")
-        usage.record_attempt(self._plan.site.usage_dir, usage.summarise(status.id, partition, ended))
 
     def _give_up_allocation(self, obstacle: Diagnosis) -> None:
         with self._journal.locked() as status:

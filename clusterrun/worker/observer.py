@@ -57,6 +57,7 @@ class Observer:
         self._inspection = 0  # the last that was ordered
         self._gpus = GpuReader()
         self._assigned_gpus = gpus.assigned(program_env, self._gpus.at_start)
+        self._visible_gpus = gpus.visible(program_env, self._gpus.at_start)
 
     def observe(self, task: Heartbeat, log_size: int) -> list[Heartbeat]:
         """One heartbeat for each rank of the task, each a copy of `task` with that rank's part filled in."""
@@ -86,6 +87,7 @@ class Observer:
             own_gpus = memory.gpus or self._assigned_gpus
             heartbeat.gpu_fault = gpus.faults(own_gpus, devices)
             heartbeat.gpu_squatters = gpus.squatters(own_gpus, self._gpus.at_start)
+            heartbeat.gpu_percents = gpus.percents(memory.gpus | self._visible_gpus, devices, self._gpus.at_start)
             heartbeats.append(heartbeat)
         return heartbeats
 

@@ -27,6 +27,18 @@ class Grouping(enum.Enum):
     CAUSE = "cause"
 
 
+class Form(enum.Enum):
+    TABLE = "table"
+    JSON = "json"
+    PROMETHEUS = "prometheus"
+
+
+Format = Annotated[
+    Form | None,
+    typer.Option("--format", help="prometheus suits node_exporter's textfile collector.", show_default="table"),
+]
+
+
 @app.command(epilog=examples("cluster discover", "cluster discover --output /etc/clusterrun/cluster.yaml"))
 def discover(
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Write to this new file.")] = None,
@@ -96,21 +108,37 @@ def show(file: ClusterFile = None, as_json: Json = False) -> None:
         print_partitions(cluster, files)
 
 
-@app.command(epilog=examples("cluster usage --since 7d --by node"))
+@app.command(epilog=examples("cluster top", "cluster top --format prometheus"))
+def top(file: ClusterFile = None, form: Format = None, as_json: Json = False) -> None:
+    """List all users' live runs, and why their GPUs are idle."""
+    from clusterrun.cli.views.cluster_top import print_top
+    from clusterrun.spec.cluster_files import load_cluster
+
+    print_top(load_cluster([file] if file else None), form=_chosen_form(form, as_json))
+
+
+@app.command(epilog=examples("cluster usage --since 7d --by node", "cluster usage --format prometheus"))
 def usage(
     since: Annotated[str | None, typer.Option(help="A duration such as 7d, or a date such as 2026-01-31.")] = None,
     by: Annotated[Grouping, typer.Option(help="What each row stands for.")] = Grouping.USER,
     file: ClusterFile = None,
+    form: Format = None,
     as_json: Json = False,
 ) -> None:
-    """Add up hangs, recoveries and GPU-hours lost.
+    """Add up GPU-hours, their utilisation, and the waste by reason.
 
-    It also names the nodes that keep failing.
+    It also counts hangs and recoveries, and names the nodes that runs blamed, with the evidence.
     """
     from clusterrun.cli.views.cluster_usage import print_usage
     from clusterrun.spec.cluster_files import load_cluster
 
-    print_usage(load_cluster([file] if file else None), since=since, by=by.value, as_json=as_json)
+    print_usage(load_cluster([file] if file else None), since=since, by=by.value, form=_chosen_form(form, as_json))
+
+
+def _chosen_form(form: Form | None, as_json: bool) -> str:
+    if as_json and form and form is not Form.JSON:
+        raise BadInput(f"--json and --format {form.value} ask for different things.\nGive one of them.")
+    return "json" if as_json else (form or Form.TABLE).value
 
 
 @contextlib.contextmanager

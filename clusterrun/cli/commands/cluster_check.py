@@ -10,7 +10,7 @@ from clusterrun.backends.errors import SchedulerError, Unreachable
 from clusterrun.backends.slurm.inventory import live_partitions, try_script
 from clusterrun.cli import formatting, output
 from clusterrun.errors import BadInput
-from clusterrun.runs.usage import folder_problem
+from clusterrun.runs.usage.permissions import folder_problem
 from clusterrun.spec.cluster import Cluster, Partition
 from clusterrun.spec.cluster_files import unlisted_partition
 from clusterrun.spec.job import Resources

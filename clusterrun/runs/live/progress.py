@@ -38,6 +38,13 @@ class Progress:
     compute_ms: int = 0
     waiting_ms: int = 0
     other_ms: int = 0
+    # For a site's `usage_dir`. `runs/usage/idle_meter.py` fills these in.
+    seconds_since_step: float | None = None
+    idle_reason: str = "unknown"
+    idle_seconds: dict[str, float] = field(default_factory=dict)  # by reason
+    gpu_percent: float | None = None  # the utilisation of all the job's GPUs, in the last half minute
+    gpu_mean_percent: float | None = None
+    gpu_measured_seconds: float = 0.0  # the time that the mean covers
     metrics: dict[str, float | str] = field(default_factory=dict)
 
 

@@ -24,11 +24,18 @@ _ALWAYS_NEEDED = ("chdir", "output", "open-mode")
 
 
 def render_sbatch(
-    plan: Plan, *, run_id: str, run_dir: Path, supervisor: Sequence[str], gate: Sequence[str] = ()
+    plan: Plan,
+    *,
+    run_id: str,
+    run_dir: Path,
+    supervisor: Sequence[str],
+    gate: Sequence[str] = (),
+    setup_usage: Sequence[str] = (),
 ) -> str:
     """The script for SLURM. Raises BadInput.
 
-    `supervisor` is the command of its last line. `gate` is one that must succeed before `setup`.
+    `supervisor` is the command of its last line. `gate` is one that must succeed before `setup`. `setup_usage` is
+    one that reports the time in `setup` to the site's `usage_dir`.
     """
     # SLURM reads the whole path of a job's log as a pattern. With one of these in it, the job fails without a word.
     if unfit := re.search(r"%[%\w]|[\\\x00-\x1f\ud800-\udfff]", f"{run_id} {run_dir}"):
@@ -37,7 +44,7 @@ def render_sbatch(
             "Choose another with --run-dir."
         )
     directives = directives_for(plan, run_id=run_id, run_dir=run_dir)
-    script = _render(plan, plan.site.template, directives, run_id, run_dir, supervisor, gate)
+    script = _render(plan, plan.site.template, directives, run_id, run_dir, supervisor, gate, setup_usage)
 
     # A site's template may have dropped what a run depends on. sbatch reads directives only up to the first command.
     header = re.split(r"^[ \t]*[^#\s]", script, maxsplit=1, flags=re.MULTILINE)[0]
@@ -67,6 +74,7 @@ def _render(
     run_dir: Path,
     supervisor: Sequence[str],
     gate: Sequence[str],
+    setup_usage: Sequence[str] = (),
 ) -> str:
     job = plan.job
     default = "multi_node.sbatch.j2" if job.resources.nodes > 1 else "single_node.sbatch.j2"
@@ -86,6 +94,7 @@ def _render(
                 run_dir=run_dir,
                 supervisor=shlex.join(supervisor),
                 gate=shlex.join(gate),
+                setup_usage=shlex.join(setup_usage) if plan.site.usage_dir else "",
             )
         )
     except Exception as error:  # a site's template is code, and can fail in any way

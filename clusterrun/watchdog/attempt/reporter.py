@@ -19,6 +19,7 @@ from clusterrun.runs.journal.status_text import LOADING_SECONDS, NO_CHECKPOINT
 from clusterrun.runs.layout import AttemptDir
 from clusterrun.runs.live.progress import Progress, write_progress
 from clusterrun.runs.live.timing import total_milliseconds
+from clusterrun.runs.usage.idle_meter import IdleMeter
 from clusterrun.watchdog.allocation_watch import AllocationWatch
 from clusterrun.watchdog.owned_journal import OwnedJournal
 
@@ -37,6 +38,7 @@ class Reporter:
         self._journal = journal
         self._watch = watch
         self._told: set[str] = set()
+        self._idle_meter = IdleMeter()
         self._recent = collections.deque[tuple[float, int]](maxlen=_RATE_WINDOW)
         self._write_at = 0.0
         self._keep_at = 0.0  # when the next point goes into the history
@@ -49,6 +51,7 @@ class Reporter:
     def go_on_from(self, history: Sequence[Progress], last: Progress, notes: Iterable[str]) -> None:
         """Take up what an earlier supervisor had reported of this attempt."""
         self._told.update(notes)
+        self._idle_meter.go_on_from(last)
         self._steps = last.steps
         self.first_step_at = next((point.seconds for point in [*history, last] if point.steps), None)
         self._stepped_at = last.seconds - last.stalled_seconds
@@ -62,7 +65,7 @@ class Reporter:
         keep = last or now >= self._keep_at
         if keep:
             self._keep_at = now * (1 + _HISTORY_GROWTH)
-        progress = self._progress(now, ranks, verdict)
+        progress = self._idle_meter.measure(self._progress(now, ranks, verdict), ranks)
         try:
             write_progress(self._attempt, progress, keep=keep)
         except OSError as error:

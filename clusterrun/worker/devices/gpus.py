@@ -42,6 +42,18 @@ def _utilisations(pids: Collection[int], gpus: Sequence[Gpu], at_start: Sequence
     return [busy for busy, each in users if busy is not None and not each.isdisjoint(pids) and each.isdisjoint(foreign)]
 
 
+def percents(indices: Collection[int], gpus: Sequence[Gpu], at_start: Sequence[Gpu]) -> tuple[tuple[int, int], ...]:
+    """The index and the utilisation of each given GPU that has one, but for those that another job uses too."""
+    foreign = {user for gpu in at_start for user, _ in gpu.bytes_by_pid}
+    own = (gpu for gpu in gpus if gpu.index in indices and foreign.isdisjoint(dict(gpu.bytes_by_pid)))
+    return tuple((gpu.index, gpu.utilisation) for gpu in own if gpu.utilisation is not None)
+
+
+def visible(env: Mapping[str, str], gpus: Sequence[Gpu]) -> set[int]:
+    """All the GPUs that a task was given, whichever of them its rank would take."""
+    return assigned({name: value for name, value in env.items() if name != "LOCAL_RANK"}, gpus)
+
+
 def faults(indices: Collection[int], gpus: Sequence[Gpu]) -> str:
     """Only on the given GPUs: without cgroups NVML shows other jobs' too."""
     return "; ".join(dict.fromkeys(gpu.fault for gpu in gpus if gpu.fault and gpu.index in indices))
@@ -52,15 +64,15 @@ def assigned(env: Mapping[str, str], gpus: Sequence[Gpu]) -> set[int]:
     names = [name.strip() for name in env.get("CUDA_VISIBLE_DEVICES", "").split(",") if name]
     # CUDA puts the fastest first, and NVML goes by the bus. They agree where all GPUs are alike.
     same_order = env.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID" or len({gpu.total_bytes for gpu in gpus} - {0}) <= 1
-    visible = []
+    indices = []
     for name in names:
         matches = [gpu for gpu in gpus if (same_order and str(gpu.index) == name) or gpu.uuid.startswith(name)]
         if len(matches) != 1:
             break  # as CUDA does at a name that it doesn't know
-        visible.append(matches[0].index)
+        indices.append(matches[0].index)
     if "LOCAL_RANK" not in env or len(names) == 1:
-        return set(visible)
-    return set(visible[int(env["LOCAL_RANK"]) :][:1])
+        return set(indices)
+    return set(indices[int(env["LOCAL_RANK"]) :][:1])
 
 
 def squatters(indices: Collection[int], at_start: Sequence[Gpu]) -> str:

@@ -1,6 +1,6 @@
 """Stands in for NVML in the workers. Its one GPU is fully busy, for the processes that have a file in $FAKE_GPU.
 
-With the file `mig` there it has no utilisation, as a MIG instance has none.
+With the file `mig` there it has no utilisation, as a MIG instance has none. The file `percent` gives another.
 """
 # ruff: noqa: E731
 
@@ -24,10 +24,17 @@ def _users(_):
     return [SimpleNamespace(pid=int(file.name), usedGpuMemory=2**30) for file in FOLDER.glob("[0-9]*")]
 
 
+def _rates(_):
+    if (FOLDER / "mig").exists():
+        raise NVMLError
+    percent = FOLDER / "percent"
+    return SimpleNamespace(gpu=int(percent.read_text()) if percent.exists() else 100)
+
+
 nvmlInit = dict
 nvmlDeviceGetCount = lambda: 1
 nvmlDeviceGetHandleByIndex = nvmlDeviceGetUUID = lambda _: "GPU-aa"
 nvmlDeviceGetMigMode = nvmlDeviceGetTotalEccErrors = _unsupported
 nvmlDeviceGetMemoryInfo = lambda _: SimpleNamespace(total=80 * 2**30)
 nvmlDeviceGetComputeRunningProcesses = _users
-nvmlDeviceGetUtilizationRates = lambda _: _unsupported() if (FOLDER / "mig").exists() else SimpleNamespace(gpu=100)
+nvmlDeviceGetUtilizationRates = _rates
