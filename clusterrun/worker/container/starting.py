@@ -11,6 +11,7 @@ from pathlib import Path
 from clusterrun.runs.live.orders import Container
 from clusterrun.spec.container_paths import Mount, UnsetVariable, commands_of, host_path, is_enroot_name
 from clusterrun.worker.container import runtimes
+from clusterrun.worker.container.bundled_servers import shield_bundled
 from clusterrun.worker.container.entry import entry_script
 from clusterrun.worker.container.mounts import mounts_for
 from clusterrun.worker.container.variables import Variables, for_the_runtime
@@ -60,6 +61,7 @@ def prepare(container: Container, request: Request, inherited: Mapping[str, str]
     env["PATH"] = shield(folder / "bin", path, leave_the_group=container.runtime == "enroot")
     vendor = runtimes.gpu_vendor()
     if container.runtime == "apptainer":
+        env |= shield_bundled(command, env, folder)
         arguments = runtimes.apptainer_arguments(image, mounts, vendor, entry)
         return Start([command, *arguments], runtimes.apptainer_environment(env), pid_file)
     configuration = folder / "enroot.conf"
