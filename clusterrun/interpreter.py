@@ -27,13 +27,19 @@ _BORROWED_OPTION = "clusterrun_path"  # as in `python -X clusterrun_path=FOLDER:
 _HOME = os.path.realpath(os.path.dirname(os.path.dirname(__file__)))  # the folder that holds the package
 
 
-def own_python() -> list[str]:
-    """The command that starts a process of clusterrun's own. Add `-u` if wanted, then `-m MODULE` or `-c CODE`."""
+def own_python(*, in_workdir: bool = False) -> list[str]:
+    """The command that starts a process of clusterrun's own. Add `-u` if wanted, then `-m MODULE` or `-c CODE`.
+
+    Pass `in_workdir` for one that starts among the user's files: Python would look for modules there first.
+    """
     command = [sys.executable, "-E"]
     if sys.flags.no_user_site or _foreign_user_site():
         command.append("-s")
-    if borrowed := _borrowed_folders():
-        command += ["-X", f"{_BORROWED_OPTION}={os.pathsep.join(borrowed)}", os.path.abspath(__file__)]
+    borrowed = _borrowed_folders()
+    if borrowed:
+        command += ["-X", f"{_BORROWED_OPTION}={os.pathsep.join(borrowed)}"]
+    if borrowed or in_workdir:
+        command.append(os.path.abspath(__file__))
     return command
 
 
@@ -132,7 +138,7 @@ def _resolved(folder: str) -> str:
 
 
 def _run_with_borrowed_folders(arguments: list[str]) -> None:
-    """Does what Python does with `[-u] -m MODULE ...` or `[-u] -c CODE ...`, once the folders are in place."""
+    """Does what Python does with `[-u] -m MODULE ...` or `[-u] -c CODE ...`, but ignores the working directory."""
     own = sys.path[1:]  # the first is this file's folder
     sys.path[:] = _with_borrowed(own, _borrowed_folders())
     if arguments[0] == "-u":
