@@ -10,6 +10,7 @@ from clusterrun.backends.base import Allocation
 from clusterrun.backends.errors import SchedulerError
 from clusterrun.backends.local.allocation import LocalAllocation
 from clusterrun.backends.slurm.allocation import SlurmAllocation
+from clusterrun.backends.slurm.step_gpus import gpus_of_a_node, gpus_of_ranks
 from clusterrun.errors import BadInput
 from clusterrun.notify.sender import NotificationSender
 from clusterrun.rules.diagnosis.slurm_log import OWN_LINE
@@ -75,4 +76,4 @@ def _supervise(run: RunDir) -> int:
 def _allocation(run: RunDir, plan: Plan) -> Allocation:
     if plan.local:
         return LocalAllocation(run, plan.job.resources.nodes, plan.job.tasks_per_node)
-    return SlurmAllocation(run, plan.job.tasks_per_node, plan.site.srun_args)
+    return SlurmAllocation(run, plan.job.tasks_per_node, plan.site.srun_args, gpus_of_ranks(plan), gpus_of_a_node(plan))

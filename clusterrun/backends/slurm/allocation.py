@@ -19,6 +19,7 @@ from clusterrun.backends.slurm.commands import error_from, run_slurm, sigterm_he
 from clusterrun.backends.slurm.inventory import try_script
 from clusterrun.backends.slurm.master_address import master_address
 from clusterrun.backends.slurm.own_job import id_of_job
+from clusterrun.backends.slurm.step_gpus import INHERITED, StepGpus
 from clusterrun.backends.slurm.task_layout import cpus_on_nodes, without_task_layout
 from clusterrun.backends.tasks import task_argv
 from clusterrun.records.attempt import Diagnosis
@@ -53,7 +54,14 @@ _FOR_EVERY_STEP = (
 class SlurmAllocation:
     kills_after_sigterm = True
 
-    def __init__(self, run: RunDir, tasks_per_node: int, srun_args: Sequence[str]) -> None:
+    def __init__(
+        self,
+        run: RunDir,
+        tasks_per_node: int,
+        srun_args: Sequence[str],
+        gpus_of_ranks: StepGpus = INHERITED,
+        gpus_of_a_node: StepGpus = INHERITED,
+    ) -> None:
         self._run_dir = run
         self.job_id = id_of_job(os.environ)
         self.log = run.job_log(self.job_id)
@@ -64,6 +72,8 @@ class SlurmAllocation:
         self.nodes = tuple(run_slurm("scontrol", "show", "hostnames", self._node_list, env=directed_to(None)).split())
         self._tasks_per_node = tasks_per_node
         self._srun_args = srun_args
+        self._gpus_of_ranks = gpus_of_ranks
+        self._gpus_of_a_node = gpus_of_a_node
 
     def state(self) -> AllocationState:
         return parse_state(self._describe("-O", ",".join(f"{name}:|" for name in _FIELDS)), self.restarts)
@@ -75,18 +85,23 @@ class SlurmAllocation:
         return master_address(pattern, self.nodes)
 
     def start_workers(self, attempt: AttemptDir) -> Tasks:
-        argv = [*self._srun(self._tasks_per_node), *self._srun_args, *task_argv(attempt, self.job_id)]
-        return _Srun(argv, directed_to(self._remote) | {"SUBMITIT_EXECUTOR": "slurm"}, None, attempt.workers_log)
+        gpus = self._gpus_of_ranks
+        srun = [*self._srun(self._tasks_per_node), *gpus.options(os.environ), *self._srun_args]
+        env = gpus.environment(directed_to(self._remote)) | {"SUBMITIT_EXECUTOR": "slurm"}
+        return _Srun([*srun, *task_argv(attempt, self.job_id)], env, None, attempt.workers_log)
 
     def start_on_each_node(self, argv: Sequence[str], env: Mapping[str, str], workdir: str, log: Path) -> Tasks:
-        return _Srun([*self._srun(1), "--label", *argv], directed_to(self._remote, env), workdir, log)
+        gpus = self._gpus_of_a_node
+        srun = [*self._srun(1), *gpus.options(os.environ), "--label"]
+        return _Srun([*srun, *argv], gpus.environment(directed_to(self._remote, env)), workdir, log)
 
     def start_on_first_node(self, argv: Sequence[str], env: Mapping[str, str], workdir: str, log: Path) -> Tasks:
         cpus = cpus_on_nodes(os.environ)[0]
         layout = ["--nodes=1", f"--nodelist={self.nodes[0]}", "--ntasks=1", "--ntasks-per-node=1"]
-        srun = ["srun", *layout, f"--cpus-per-task={cpus}", *_FOR_EVERY_STEP]
+        gpus = self._gpus_of_a_node
+        srun = ["srun", *layout, f"--cpus-per-task={cpus}", *gpus.options(os.environ), *_FOR_EVERY_STEP]
         # With this, an `srun` among the user's lines doesn't wait for ever for the CPUs that this step holds.
-        overlapping = without_task_layout(env) | {"SLURM_OVERLAP": "1"}
+        overlapping = without_task_layout(gpus.environment(env)) | {"SLURM_OVERLAP": "1"}
         return _Srun([*srun, *argv], directed_to(self._remote, overlapping), workdir, log)
 
     def left_running(self, log: Path) -> Tasks:

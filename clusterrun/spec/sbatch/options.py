@@ -33,11 +33,12 @@ OPTIONS = FLAGS | OPTIONAL_VALUE | frozenset(SHORT.values()) | frozenset({
 STANDS_ALONE = FLAGS | OPTIONAL_VALUE
 NEEDS_VALUE = OPTIONS - STANDS_ALONE
 
-# The variables that may stand in for a directive which a script lacks. They say who pays and where a job goes, and
-# never change its size. Where an option has two, sbatch prefers the first.
+# The variables that may stand in for a directive which a script lacks. They say who pays, where a job goes and which
+# variables go with it, and never change its size. Where an option has two, sbatch prefers the first.
 DEFAULTING_VARIABLES = {
     "account": ("SBATCH_ACCOUNT",),
     "clusters": ("SLURM_CLUSTERS", "SBATCH_CLUSTERS"),
+    "export": ("SBATCH_EXPORT",),
     "partition": ("SBATCH_PARTITION",),
     "qos": ("SBATCH_QOS",),
     "reservation": ("SBATCH_RESERVATION",),
