@@ -4,8 +4,6 @@ It makes a virtual environment with clusterrun and every dependency in pyproject
 environments of their own.
 """
 
-from __future__ import annotations
-
 import argparse
 import os
 import re
@@ -13,8 +11,12 @@ import shlex
 import shutil
 import subprocess
 import sys
-from importlib import metadata
 from pathlib import Path
+
+if sys.version_info < (3, 10):  # noqa: UP036 (many a site's python3 is as old as 3.6, which must get this far)
+    sys.exit("clusterrun needs Python 3.10 or later. Run this script with a newer one.")
+
+from importlib import metadata
 
 HERE = Path(__file__).resolve().parent
 _NOTICE_MODULE = "_clusterrun_no_torch_notice"
@@ -24,8 +26,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="for the environment; every node must see it at this path")
     folder = parser.parse_args().folder.absolute()
-    if sys.version_info < (3, 10):  # noqa: UP036 (many a site's python3 is older)
-        sys.exit("clusterrun needs Python 3.10 or later. Run this script with a newer one.")
 
     _make_environment(folder)
     python = str(folder / "bin" / "python")
