@@ -26,7 +26,7 @@ from clusterrun.watchdog.code_watch import CodeWatch
 from clusterrun.watchdog.owned_journal import OwnedJournal
 from clusterrun.watchdog.restarter import TRY_AGAIN
 from clusterrun.watchdog.supervisor import Supervisor
-from clusterrun.watchdog.usage_recorder import UsageRecorder
+from clusterrun.watchdog.usage_recorder import start_recording
 
 
 def main(run: RunDir) -> int:
@@ -59,9 +59,7 @@ def _supervise(run: RunDir) -> int:
     sender = NotificationSender(run, plan.job, takes_over=True)
     code_watch = CodeWatch(journal)
     journal.listeners += [sender.hear, code_watch.hear]
-    usage = None
-    if plan.site.usage_dir:
-        usage = UsageRecorder(plan.site.usage_dir, plan.site.partition_name, run, watch)
+    if usage := start_recording(plan.site, run, watch):
         journal.listeners.append(usage.hear)
     start_beating(run)
     try:

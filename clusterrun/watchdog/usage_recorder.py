@@ -15,17 +15,30 @@ from pathlib import Path
 from clusterrun.records import events
 from clusterrun.records.events import Event
 from clusterrun.records.idling import Reason
+from clusterrun.rules.diagnosis.slurm_log import OWN_LINE
 from clusterrun.runs.journal.store import Journal
 from clusterrun.runs.layout import RunDir
 from clusterrun.runs.live.progress import read_progress
 from clusterrun.runs.usage.formats import SUMMARY, OpenAttempt
 from clusterrun.runs.usage.summaries import so_far, summarise
 from clusterrun.runs.usage.writing import PATIENCE_SECONDS, dated_name, publish
+from clusterrun.spec.plan import Site
 from clusterrun.watchdog.allocation_watch import AllocationWatch
 from clusterrun.watchdog.usage_report import UsageReport
 
 _TURN_SECONDS = 0.5
 _STALE_SECONDS = 15  # the progress is written every second, for as long as an attempt is watched
+
+
+def start_recording(site: Site, run: RunDir, watch: AllocationWatch) -> UsageRecorder | None:
+    """None where the site has no `usage_dir`, or the recorder can't start, which is no reason to give up a run."""
+    if site.usage_dir is None:
+        return None
+    try:
+        return UsageRecorder(site.usage_dir, site.partition_name, run, watch)
+    except (OSError, ValueError, RuntimeError) as error:
+        print(f"{OWN_LINE}Nothing is reported to the site's usage_dir: {error}", flush=True)
+        return None
 
 
 class UsageRecorder:

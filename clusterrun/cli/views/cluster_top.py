@@ -25,7 +25,7 @@ def print_top(cluster: Cluster, *, form: str) -> None:
 
 
 def _table(runs: Sequence[LiveRun]) -> str:
-    heading = "USER", "JOB", "PARTITION", "GPUS", "HELD", "UTILISATION", "SINCE STEP", "IDLE FOR", "REPORTED"
+    heading = "USER", "JOB", "PARTITION", "GPUS", "HELD", "UTILISATION", "SINCE STEP", "WHY IDLE", "REPORTED"
     live = [run for run in runs if not run.silent]
     footer = f"{formatting.count(len(live), 'run')} with {formatting.count(sum(run.gpus for run in live), 'GPU')}."
     if silent := len(runs) - len(live):

@@ -31,7 +31,8 @@ def record_blame(
         return
 
     def write() -> None:
-        blame = Blame(public_id(run), run.slurm_job_id, tuple(nodes), check, of_check(evidence), withdrawn)
+        shown = of_check(evidence, private=[str(run.run_dir), run.id])
+        blame = Blame(public_id(run), run.slurm_job_id, tuple(nodes), check, shown, withdrawn)
         publish(usage_dir / dated_name(BLAME), blame)
 
     within_limit(write)

@@ -39,10 +39,15 @@ def of_diagnosis(diagnosis: Diagnosis) -> tuple[str, ...]:
     return _bounded(dict.fromkeys(phrases)) or ("what showed it is in the run's own logs",)
 
 
-def of_check(lines: Iterable[str]) -> tuple[str, ...]:
-    """The last lines of a check's output. The check is the site's own, but it runs among the user's paths."""
-    printed = _COLOUR.sub("", "\n".join(lines)).splitlines()
-    last = [line for line in printed if line.strip()][-MOST_EVIDENCE_LINES:]
+def of_check(lines: Iterable[str], private: Iterable[str] = ()) -> tuple[str, ...]:
+    """The last lines of a check's output. The check is the site's own, but it runs among the user's paths.
+
+    The `private` texts are hidden like paths, even where they have a space in them, or no slash.
+    """
+    printed = _COLOUR.sub("", "\n".join(lines))
+    for text in filter(None, private):
+        printed = printed.replace(text, "/hidden")
+    last = [line for line in printed.splitlines() if line.strip()][-MOST_EVIDENCE_LINES:]
     return _bounded(_PATH.sub(_hidden, line[: 4 * LONGEST_TEXT]) for line in last)
 
 

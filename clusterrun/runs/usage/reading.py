@@ -19,6 +19,7 @@ import msgspec
 from clusterrun.runs.usage.formats import BLAME, ENDED, LIVE, SUMMARY, VERSION, Blame, Holding, Summary
 
 MOST_BYTES = 256 * 1024  # room for the names of ten thousand nodes
+_LATEST_TIME = 10**10  # a file's owner can give it a time that no calendar has
 
 Content = TypeVar("Content")
 
@@ -74,7 +75,7 @@ def read_folder(usage_dir: Path, *, since: float = 0, kinds: Collection[str] = t
         except (OSError, ValueError, RecursionError, msgspec.DecodeError):
             contents.skipped += 1
             continue
-        written_at = status.st_mtime if dated is None else dated
+        written_at = min(max(status.st_mtime, 0), _LATEST_TIME) if dated is None else dated
         if written_at >= since and status.st_ino not in inodes:
             inodes.add(status.st_ino)
             lists[kind].append(Filed(_user_name(status.st_uid), written_at, content))
