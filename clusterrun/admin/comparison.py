@@ -4,10 +4,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from clusterrun.spec.cluster import Cluster, Partition
+from clusterrun.spec.cluster import Cluster, Partition, PartitionSettings
+from clusterrun.spec.job import Resources
 from clusterrun.spec.live_partitions import LivePartition
 from clusterrun.spec.reading.units import parse_memory, parse_time
-from clusterrun.spec.reading.values import choices
+from clusterrun.spec.reading.values import choices, suggest
+from clusterrun.spec.rules import slurm_names, with_own_rules
+from clusterrun.spec.sbatch.options import OPTIONS
 
 # The upper limits, each with the function that makes its values comparable.
 _MAXIMA: dict[str, Callable[[Any], float]] = {
@@ -33,7 +36,7 @@ def compare(cluster: Cluster, live: Sequence[LivePartition]) -> Iterator[CheckRe
     by_name = {partition.name: partition for partition in live}
     named: set[str] = set()
     for name, partition in cluster.partitions.items():
-        wanted = partition.slurm_partition.split(",") if partition.slurm_partition else []
+        wanted = slurm_names(partition)
         named.update(wanted)
         for variable in (variable for variable, value in partition.env.items() if "$" in value):
             yield CheckResult(
@@ -44,11 +47,36 @@ def compare(cluster: Cluster, live: Sequence[LivePartition]) -> Iterator[CheckRe
                 yield CheckResult("error", name, f"SLURM has no partition {slurm_name}. {choices(slurm_name, by_name)}")
         if len(wanted) == 1 and wanted[0] in by_name:
             yield from _differences(name, partition, by_name[wanted[0]])
+        elif len(wanted) > 1:
+            listed = [by_name[slurm_name] for slurm_name in wanted if slurm_name in by_name]
+            yield from _differences_in_a_list(name, partition, listed)
+        yield from _unknown_directives(name, partition, inherited=cluster.forbid)
+    yield from _unknown_directives("forbid", cluster)
     if named and (absent := [name for name in by_name if name not in named]):
         yield CheckResult("note", "partitions", f"not in the file, so no job can name them: {', '.join(absent)}.")
     if len(cluster.partitions) > 1 and not cluster.default_partition:
-        outcome = "a job that names no partition goes to SLURM's default, without that partition's settings"
-        yield CheckResult("note", "default_partition", f"is not set: {outcome}.")
+        outcome = "goes to SLURM's default, without that partition's settings"
+        if ruled := with_own_rules(cluster):
+            outcome = f"is refused, as it would miss the rules for {', '.join(ruled)}"
+        yield CheckResult("note", "default_partition", f"is not set: a job that names no partition {outcome}.")
+
+
+def _unknown_directives(
+    subject: str, settings: PartitionSettings, inherited: Sequence[str] = ()
+) -> Iterator[CheckResult]:
+    """A misspelt entry of `forbid` forbids nothing. It is only noted, as it may be the option of a plugin."""
+    known = (*OPTIONS, *Resources.model_fields)
+    for name in settings.forbid:
+        if name not in (*known, *inherited):
+            guess = f" Did you mean {meant}?" if (meant := suggest(name, known, 0.6)) else ""
+            yield CheckResult("note", subject, f"--{name} is forbidden, but is not a standard option of sbatch.{guess}")
+
+
+def _differences_in_a_list(name: str, partition: Partition, listed: Sequence[LivePartition]) -> Iterator[CheckResult]:
+    """Only notes: whether a job must suit all the partitions that it lists is up to SLURM's EnforcePartLimits."""
+    for live in listed:
+        for result in _differences(name, partition, live):
+            yield CheckResult("note", name, f"in {live.name}, {result.text}")
 
 
 def _differences(name: str, partition: Partition, live: LivePartition) -> Iterator[CheckResult]:

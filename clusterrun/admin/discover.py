@@ -16,6 +16,8 @@ Often added:
 runs_dir: /scratch/$USER/clusterrun
 usage_dir: /shared/clusterrun-usage
 require: [account]
+forbid: [qos]
+limits: {gpus: 8}
 setup: [module load cuda]
 policy: {max_attempts: 20, max_idle: 1h}"""
 

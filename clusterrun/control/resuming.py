@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -24,6 +25,7 @@ from clusterrun.runs.journal.store import Journal
 from clusterrun.runs.layout import RunDir
 from clusterrun.runs.plans import read_plan, recovery_policy, write_plan
 from clusterrun.runs.provenance import changed_files, describe_changes, digest, read_provenance, record_provenance
+from clusterrun.spec.checks.forbidden import check_variables
 from clusterrun.spec.plan import Plan, with_overrides
 
 
@@ -49,6 +51,7 @@ def resume_with(
         old_plan = read_plan(run)
         old_script = run.script.read_text(encoding="utf-8")
         require_means(plan)
+        check_variables(plan.site, os.environ)  # the run takes this environment from now on
         batch = _batch_to_resume_with(status, plan, overrides)
         changed = _samples_per_step(plan, batch) != _samples_per_step(old_plan, status.batch)
         script = render(plan, status.id, run.path, waits=bool(status.waits_for))

@@ -54,6 +54,8 @@ def require_can_wait(earlier: RunStatus, plan: Plan, script: str) -> None:
         return
     if earlier.local:
         raise BadInput(f"{earlier.id} is a local run, which a SLURM job can't wait for. Use `clusterrun wait` first.")
+    if "dependency" in plan.site.forbid:
+        raise BadInput("--after needs --dependency, which the cluster file forbids. Use `clusterrun wait` first.")
     if (plan.site.sbatch | plan.job.sbatch).get("dependency"):
         raise BadInput("--after takes the place of sbatch.dependency. Keep one of the two.")
     try:

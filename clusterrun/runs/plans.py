@@ -27,6 +27,9 @@ def write_plan(run: RunDir, plan: Plan) -> None:
 def read_plan(run: RunDir) -> Plan:
     stored = read_json(run.plan)["plan"]
     stored["job"].setdefault("attach", "none")  # a run from before this key goes on as it began
+    cluster = stored["cluster"]
+    for entry in cluster["partitions"].values():
+        entry.setdefault("policy", cluster["policy"])  # from before a partition had its own
     return Plan.model_validate(stored)
 
 

@@ -21,6 +21,7 @@ from clusterrun.spec.reading.values import (
     BashLines,
     Choice,
     Count,
+    Flag,
     Line,
     Memory,
     Names,
@@ -29,7 +30,7 @@ from clusterrun.spec.reading.values import (
     Section,
     TimeLimit,
     Variables,
-    Word,
+    Words,
     one_or_many,
     to_line,
     to_list,
@@ -43,6 +44,8 @@ if TYPE_CHECKING:
 else:
     LoggedCause = Literal[tuple(cause.value for cause in Cause if cause.traits.for_site_signatures)]
 ROUTES: tuple[Route, ...] = get_args(Route)
+# Directives that a job gives under another name. `forbid: [gpus-per-task]` is about a spelling, and leaves GPUs alone.
+_FORBIDDEN_AS = {"mem": "memory", "cpus-per-task": "cpus_per_task", "no-requeue": "requeue"}
 _SET_FOR_SRUN = ("nodes", "ntasks", "ntasks-per-node", "output", "error")
 
 
@@ -80,6 +83,15 @@ def _to_requirement(value: Any) -> str:
     return FROM_RESOURCES.get(name, name)
 
 
+def _to_prohibition(value: Any) -> str:
+    """An entry of `forbid`, as the name of an sbatch directive or of a key of `resources`."""
+    name = to_line(value)
+    if not re.fullmatch(r"-{0,2}[A-Za-z][A-Za-z0-9_-]*", name):
+        raise ValueError("which is not the name of a directive.\nWrite names without values, like [qos, exclusive].")
+    name = name if name in Resources.model_fields else full_name(name)
+    return _FORBIDDEN_AS.get(name, name)
+
+
 def _to_pattern(value: Any) -> str:
     pattern = to_line(value)
     try:
@@ -102,6 +114,7 @@ class Limits(Section):
     time: TimeLimit | None = Field(default=None, description="The longest time limit.")
     nodes: Positive | None = Field(default=None, description="The most nodes.")
     min_nodes: Positive | None = Field(default=None, description="The fewest nodes.")
+    gpus: Count | None = Field(default=None, description="The most GPUs, over all nodes.")
     gpus_per_node: Count | None = Field(default=None, description="The most GPUs on a node.")
     min_gpus_per_node: Count | None = Field(default=None, description="The fewest GPUs on a node.")
     cpus_per_node: Positive | None = Field(default=None, description="The most CPUs on a node.")
@@ -125,7 +138,7 @@ class PartitionSettings(Section):
 
     limits: Limits = Field(default_factory=Limits, description="A job beyond these is refused before sbatch.")
     defaults: ResourceAmounts = Field(default_factory=ResourceAmounts, description="Defaults for a job's resources.")
-    gpu_request: Choice[Literal["gres", "gpus-per-node", "none"]] = Field(
+    gpu_request: Choice[Literal["gres", "gpus-per-node", "gpus-per-task", "none"]] = Field(
         default="gres", description="The directive that asks for GPUs."
     )
     gpu_types: Annotated[
@@ -143,6 +156,10 @@ class PartitionSettings(Section):
     require: Names[Annotated[str, BeforeValidator(_to_requirement)]] = Field(
         default=(), description="Directives or resources that the job must give."
     )
+    forbid: Names[Annotated[str, BeforeValidator(_to_prohibition)]] = Field(
+        default=(), description="Directives or resources that the job may not give."
+    )
+    policy: Policy = Field(default_factory=Policy, description="Bounds that no job can loosen.")
     setup: BashLines = Field(default=(), description="Bash lines, run before the job's own.")
     health_check: BashLines = Field(
         default=(), description="Bash lines, run on every node of a new allocation. A failure excludes that node."
@@ -151,6 +168,10 @@ class PartitionSettings(Section):
     env: Variables = Field(default={}, description="Environment variables. The job's own win.")
     container: ContainerSection = Field(
         default_factory=ContainerSection, description="Defaults for the jobs that have a `container`."
+    )
+    container_by_default: Flag = Field(
+        default=False,
+        description="Every job runs in container.image, unless it names another or has `container: none`.",
     )
     srun_args: Annotated[tuple[str, ...], BeforeValidator(_to_srun_arguments), one_or_many(SCALAR)] = Field(
         default=(), description="Extra arguments for the srun that starts the workers."
@@ -165,7 +186,7 @@ class PartitionSettings(Section):
 
 class Partition(PartitionSettings):
     description: Line | None = Field(default=None, description="A few words for `clusterrun cluster show`.")
-    slurm_partition: Word | None = Field(
+    slurm_partition: Words | None = Field(
         default=None, description="SLURM's name for it. Default: this entry's name. null writes no --partition."
     )
 
@@ -173,13 +194,12 @@ class Partition(PartitionSettings):
 class Cluster(PartitionSettings):
     """A clusterrun cluster file. Once it is loaded, each partition holds the settings that it inherits."""
 
-    default_partition: Word | None = Field(default=None, description="The partition of a job that names none.")
+    default_partition: Words | None = Field(default=None, description="The partition of a job that names none.")
     partitions: dict[str, Partition] = Field(default={}, description="The partitions that jobs can name.")
     runs_dir: Line | None = Field(default=None, description="Where runs are kept. ~ and $VARIABLES are expanded.")
     usage_dir: Line | None = Field(
         default=None, description="Where runs leave summaries for `clusterrun cluster usage`."
     )
-    policy: Policy = Field(default_factory=Policy, description="Bounds that no job can loosen.")
     signatures: Annotated[tuple[Signature, ...], BeforeValidator(to_list)] = Field(
         default=(), description="Log lines that reveal a cause at this site."
     )
@@ -199,3 +219,9 @@ class Cluster(PartitionSettings):
             else:
                 named[name] = entry  # pydantic refuses it
         return named
+
+
+def unlisted_partition(cluster: Cluster, name: str | None) -> Partition:
+    """The settings for all partitions, for a job on a cluster whose file has no entry for it."""
+    shared = {key: getattr(cluster, key) for key in PartitionSettings.model_fields}
+    return Partition.model_validate(shared | {"slurm_partition": name})

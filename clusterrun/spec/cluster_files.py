@@ -7,15 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from clusterrun.errors import BadInput, Mistake
-from clusterrun.spec.cluster import Cluster, Partition, PartitionSettings, Policy
+from clusterrun.spec.cluster import Cluster, PartitionSettings
 from clusterrun.spec.reading.documents import Document, read_document
 from clusterrun.spec.reading.validation import validate
 from clusterrun.spec.reading.values import choices
 from clusterrun.spec.sbatch.directives import MEMORY_DIRECTIVES
+from clusterrun.spec.users_file import refuse_forbidden_settings, with_rules_of_each
 
 VARIABLE = "CLUSTERRUN_CLUSTER"
 SITE_FILE = Path("/etc/clusterrun/cluster.yaml")
-_APPENDED_KEYS = ("setup", "health_check", "srun_args", "require")  # a partition's items follow those at the top of the file
+# A partition's items follow those at the top of the file.
+_APPENDED_KEYS = ("setup", "health_check", "srun_args", "require", "forbid")
 
 
 def cluster_files() -> list[Path]:
@@ -36,18 +38,19 @@ def load_cluster(paths: Sequence[Path] | None = None) -> Cluster:
     ]
     merged: dict[str, Any] = {}
     origins: dict[str, Document] = {}  # the file that last set each key
-    policy = Policy()
+    earlier: list[Cluster] = []  # what each file says alone, for the rules that a later one can't loosen
     for document in documents:
-        layer = validate(Cluster, document)
-        policy = _tightest(policy, layer.policy)
-        own = _keys_set_by(layer, document)
-        # Signatures and health checks add up, and the site's usage_dir stays whatever a user's file says.
+        own = _keys_set_by(validate(Cluster, document), document)
+        alone = _with_inheritance(own)
+        # Signatures add up, and the site's usage_dir stays whatever a user's file says.
         own["signatures"] = (*merged.get("signatures", ()), *own.get("signatures", ()))
-        own["health_check"] = (*merged.get("health_check", ()), *own.get("health_check", ()))
         if "usage_dir" in merged:
             own.pop("usage_dir", None)
         origins |= dict.fromkeys(own, document)
         merged = _overlay(merged, own)
+        for site in earlier:
+            refuse_forbidden_settings(document, alone, site, _with_inheritance(merged))
+        earlier.append(alone)
 
     # Folders are expanded after the merge: the site's may hold a variable that this user lacks, and has replaced.
     for key in merged.keys() & {"runs_dir", "usage_dir"}:
@@ -56,14 +59,22 @@ def load_cluster(paths: Sequence[Path] | None = None) -> Cluster:
         except ValueError as error:
             raise origins[key].explain(Mistake(key, str(error))) from None
 
-    shared = {key: value for key, value in merged.items() if key in PartitionSettings.model_fields}
-    partitions = {name: _inherit(shared, entry) for name, entry in merged.get("partitions", {}).items()}
-    cluster = Cluster.model_validate(merged | {"partitions": partitions, "policy": policy})
-    if cluster.default_partition and cluster.partitions and cluster.default_partition not in cluster.partitions:
-        remedy = choices(cluster.default_partition, cluster.partitions)
-        mistake = Mistake("default_partition", f"which is not under `partitions`.\n{remedy}")
-        raise origins["default_partition"].explain(mistake)
+    cluster = _with_inheritance(merged)
+    if len(earlier) > 1:
+        cluster = with_rules_of_each(earlier, cluster)
+    default = cluster.default_partition
+    if default and cluster.partitions and default not in cluster.partitions:
+        for name in default.split(","):
+            if name not in cluster.partitions:
+                problem = f"which is not under `partitions`.\n{choices(name, cluster.partitions)}"
+                raise origins["default_partition"].explain(Mistake("default_partition", problem))
     return cluster
+
+
+def _with_inheritance(data: dict[str, Any]) -> Cluster:
+    shared = {key: value for key, value in data.items() if key in PartitionSettings.model_fields}
+    partitions = {name: _inherit(shared, entry) for name, entry in data.get("partitions", {}).items()}
+    return Cluster.model_validate(data | {"partitions": partitions})
 
 
 def expand_path(text: str) -> Path:
@@ -122,18 +133,3 @@ def _inherit(shared: dict[str, Any], entry: dict[str, Any]) -> dict[str, Any]:
     added_up = {key: (*shared.get(key, ()), *entry.get(key, ())) for key in _APPENDED_KEYS}
     mounts = [mount for layer in (shared, entry) for mount in layer.get("container", {}).get("mounts", ())]
     return _overlay(_overlay(shared, entry), {"container": {"mounts": mounts}}) | added_up
-
-
-def _tightest(first: Policy, second: Policy) -> Policy:
-    """The policy that allows only what both allow."""
-    tightest: dict[str, Any] = {"routes": [route for route in first.routes if route in second.routes]}
-    for key in ("max_attempts", "max_retries", "max_idle"):
-        caps = [getattr(first, key), getattr(second, key)]
-        tightest[key] = min((cap for cap in caps if cap is not None), default=None)
-    return Policy.model_validate(tightest)
-
-
-def unlisted_partition(cluster: Cluster, name: str | None) -> Partition:
-    """The settings for all partitions, for a job on a cluster whose file has no entry for it."""
-    shared = {key: getattr(cluster, key) for key in PartitionSettings.model_fields}
-    return Partition.model_validate(shared | {"slurm_partition": name})

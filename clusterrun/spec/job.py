@@ -31,6 +31,7 @@ from clusterrun.errors import Mistake
 from clusterrun.spec.container import ContainerSection
 from clusterrun.spec.reading.values import (
     AMOUNT,
+    FALSE_WORDS,
     SCALAR,
     BashLines,
     Choice,
@@ -46,6 +47,7 @@ from clusterrun.spec.reading.values import (
     TimeLimit,
     Variables,
     Word,
+    Words,
     one_or_many,
     to_line,
     to_list,
@@ -128,8 +130,8 @@ class ResourceAmounts(Section):
 
 
 class Resources(ResourceAmounts):
-    partition: Word | None = Field(
-        default=None, description="A partition of the cluster file or, without one, of SLURM."
+    partition: Words | None = Field(
+        default=None, description="A partition of the cluster file or, without one, of SLURM. Or several."
     )
 
 
@@ -193,6 +195,7 @@ class RecoverySection(Section):
     on_nan: Choice[Literal["stop", "report"]] = Field(
         default="stop", description="What to do about weights that are no longer finite."
     )
+    check_nodes: Flag = Field(default=True, description="Check each allocation's nodes, and avoid known bad ones.")
     max_retries: Count = Field(default=3, description="Attempts in a row that get no further and change nothing.")
     max_attempts: Positive = Field(default=100, description="Attempts in all.")
 
@@ -274,6 +277,16 @@ class Job(Section):
     @property
     def gpus(self) -> int:
         return self.resources.nodes * self.resources.gpus_per_node
+
+    @property
+    def declines_container(self) -> bool:
+        """Whether the file says `container: none`, as against leaving the key out."""
+        return self.container is None and "container" in self.model_fields_set
+
+    @field_validator("container", mode="before")
+    @classmethod
+    def _read_none(cls, value: Any) -> Any:
+        return None if isinstance(value, str) and value.strip().lower() in ("none", *FALSE_WORDS) else value
 
     @field_validator("vars")
     @classmethod

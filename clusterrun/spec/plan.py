@@ -15,16 +15,19 @@ from pydantic import Field
 from clusterrun.errors import BadInput, Mistake
 from clusterrun.spec.checks.advice import advise
 from clusterrun.spec.checks.container_needs import check_container
-from clusterrun.spec.checks.limits import breaches, missing_requirements, with_defaults
+from clusterrun.spec.checks.forbidden import check_variables, forbidden_keys
+from clusterrun.spec.checks.limits import breaches, missing_requirements, place_of, with_defaults
 from clusterrun.spec.checks.mistakes import check_job, check_site
 from clusterrun.spec.checks.policy import apply_policy
 from clusterrun.spec.cluster import ROUTES, Cluster, Partition, Route, Signature
-from clusterrun.spec.cluster_files import expand_path, load_cluster, unlisted_partition
-from clusterrun.spec.container import completed
+from clusterrun.spec.cluster_files import expand_path, load_cluster
+from clusterrun.spec.container import ContainerSection, completed
 from clusterrun.spec.job import Job
+from clusterrun.spec.partition_choice import Chosen, choose_partitions, combined
 from clusterrun.spec.reading.documents import Document, apply_overrides, read_document
 from clusterrun.spec.reading.validation import validate
-from clusterrun.spec.reading.values import Section, choices
+from clusterrun.spec.reading.values import Section
+from clusterrun.spec.sbatch.request import requested
 
 
 class Site(Partition):
@@ -69,34 +72,30 @@ def make_plan(document: Document, cluster: Cluster, *, local: bool, allocated: b
     written = validate(Job, document, document.data | {"name": document.data.get("name") or job_file.stem})
     _require_settled(written, document)
     job = written  # `written` stays without the partition's defaults, so that other partitions can be tried
-    policy = cluster.policy.model_copy(update={"routes": ROUTES}) if local else cluster.policy
+    partition = Partition()
     try:
         written = written.model_copy(update={"workdir": _workdir(written.workdir, job_file.parent)})
-        if local:
-            name = None
-            partition = Partition()
-        else:
-            name, partition = _choose_partition(cluster, written.resources.partition)
+        chosen: Chosen = {None: Partition()} if local else choose_partitions(cluster, written, os.environ)
+        for name, partition in chosen.items():
+            job = with_defaults(written, partition, name)
+            _check_against(partition, name, written, cluster)
+        name, partition = combined(chosen, written)
         job = with_defaults(written, partition, name)
-        for breach in breaches(job, partition):
-            raise Mistake(breach.key, f"{breach}{_other_partitions(written, cluster)}")
-        for missing in missing_requirements(job, partition):
-            raise missing
+        check_variables(partition, os.environ)
         check_site(partition)
         check_job(job)
-        if job.container:
-            job = job.model_copy(update={"container": completed(job.container, partition.container)})
+        job = job.model_copy(update={"container": _container(written, partition)})
         doubts = check_container(job, partition, local=local)
+        policy = cluster.policy.model_copy(update={"routes": ROUTES}) if local else partition.policy
         job, capped_values = apply_policy(job, policy)
     except Mistake as mistake:
-        # The value at fault may be a partition's default, which the job file doesn't show.
-        default = getattr(job.resources, mistake.key[-1]) if mistake.key[0] == "resources" else None
-        raise document.explain(mistake, default) from None
+        raise document.explain(mistake, _default_of(mistake.key, job, partition)) from None
 
     cluster_wide = {
         "partition_name": name,
         "runs_dir": cluster.runs_dir,
         "usage_dir": None if local else cluster.usage_dir,
+        "policy": policy,
         "routes": policy.routes,
         "max_idle_seconds": policy.max_idle,
         "signatures": cluster.signatures,
@@ -139,29 +138,39 @@ def _workdir(written: Path, folder: Path) -> Path:
     return path.resolve() if ".." in path.parts else path
 
 
-def _choose_partition(cluster: Cluster, asked: str | None) -> tuple[str | None, Partition]:
-    """The name and the settings of the job's partition. A job may also ask by SLURM's name, if one entry has it."""
-    partitions = cluster.partitions
-    name = asked or cluster.default_partition
-    if name is None and len(partitions) == 1:
-        (name,) = partitions
-    if name is None or not partitions:
-        return name, unlisted_partition(cluster, name)
-    if name not in partitions:
-        by_slurm_name = [entry for entry, partition in partitions.items() if partition.slurm_partition == name]
-        if len(by_slurm_name) != 1:
-            remedy = choices(name, by_slurm_name or partitions)
-            raise Mistake("resources.partition", f"which the cluster file doesn't have.\n{remedy}")
-        name = by_slurm_name[0]
-    return name, partitions[name]
+def _check_against(partition: Partition, name: str | None, written: Job, cluster: Cluster) -> None:
+    """Raises Mistake unless this one partition would take the job."""
+    job = with_defaults(written, partition, name)
+    for forbidden in forbidden_keys(written, partition, place_of(job), is_listed=bool(cluster.partitions)):
+        raise forbidden
+    for breach in breaches(job, partition):
+        raise Mistake(breach.key, f"{breach}{_other_partitions(written, cluster)}")
+    for missing in missing_requirements(job, partition):
+        raise missing
+
+
+def _container(written: Job, partition: Partition) -> ContainerSection | None:
+    """The job's container with the partition's defaults, or None for a job that runs on the host."""
+    by_default = partition.container_by_default and not written.declines_container
+    if not (written.container or by_default):
+        return None
+    return completed(written.container or ContainerSection(), partition.container)
+
+
+def _default_of(key: tuple[str, ...], job: Job, partition: Partition) -> object:
+    """The value at fault may be a partition's default, which the job file doesn't show."""
+    if key[0] == "resources":
+        return getattr(job.resources, key[-1])
+    return requested(job, partition).get(key[-1]) if key[0] == "sbatch" else None
 
 
 def _other_partitions(written: Job, cluster: Cluster) -> str:
-    """A sentence for a refused job, which names the partitions whose limits it would meet."""
+    """A sentence for a refused job, which names the partitions whose limits and `forbid` it would meet."""
     willing = [
         name
         for name, partition in cluster.partitions.items()
         if not any(breaches(with_defaults(written, partition, name), partition))
+        and not any(forbidden_keys(written, partition, name, is_listed=True))
     ]
     if willing:
         return f" These partitions would take the job: {', '.join(willing)} (pass resources.partition={willing[0]})."

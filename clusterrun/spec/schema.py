@@ -12,7 +12,9 @@ _STRING = {"type": "string"}
 
 
 def job_schema() -> Schema:
-    return _schema(Job, "clusterrun job file")
+    schema = _schema(Job, "clusterrun job file")
+    schema["properties"]["container"]["anyOf"].append({"enum": ["none", False]})
+    return schema
 
 
 def cluster_schema() -> Schema:

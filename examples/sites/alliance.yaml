@@ -6,6 +6,7 @@ partitions:
     slurm_partition: null
     limits: {time: 7d}
     require: [time, account]
+    forbid: [partition]
     sbatch: {mem-per-cpu: 4G} # the site's own default, 256M, is too little for PyTorch
 
 runs_dir: $SCRATCH/clusterrun

@@ -4,6 +4,7 @@
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=4
 #SBATCH --constraint=nvme
+#SBATCH --exclusive
 #SBATCH --time=02:00:00
 #SBATCH --chdir=/scratch/ada/clusterrun/asr-7k2q
 #SBATCH --output=slurm-%j.log

@@ -22,3 +22,9 @@ partitions:
     limits: {min_nodes: 184, time: 12h}
   extended:
     limits: {nodes: 64, time: 24h}
+  debug:
+    description: no job may follow another
+    slurm_partition: batch
+    sbatch: {qos: debug}
+    forbid: [dependency]
+    policy: {routes: [relaunch]}

@@ -29,6 +29,9 @@ class OwnJob:
     is_batch: bool
     can_requeue: bool
     array_index: str = ""
+    qos: str = ""
+    asked_for_gpus: bool = True  # a job may also hold them by having whole nodes
+    gpus_per_task: str = ""  # as the job asked, such as a100:1
 
 
 def id_of_job(env: Mapping[str, str]) -> str:
@@ -74,6 +77,9 @@ def parse_job(listing: str, env: Mapping[str, str], cluster: str | None) -> OwnJ
         is_batch=is_batch,
         can_requeue=is_batch and field("Requeue") == "1",
         array_index=env.get("SLURM_ARRAY_TASK_ID", ""),
+        qos=field("QOS"),
+        asked_for_gpus=bool(re.search(r"(?<!\S)TresPer\w+=\S*gpu", details)),
+        gpus_per_task=env.get("SLURM_GPUS_PER_TASK", ""),
     )
 
 

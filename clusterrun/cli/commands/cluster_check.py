@@ -11,8 +11,7 @@ from clusterrun.backends.slurm.inventory import live_partitions, try_script
 from clusterrun.cli import formatting, output
 from clusterrun.errors import BadInput
 from clusterrun.runs.usage.permissions import folder_problem
-from clusterrun.spec.cluster import Cluster, Partition
-from clusterrun.spec.cluster_files import unlisted_partition
+from clusterrun.spec.cluster import Cluster, Partition, unlisted_partition
 from clusterrun.spec.job import Resources
 from clusterrun.spec.plan import make_plan
 from clusterrun.spec.reading.documents import Document, apply_overrides
@@ -84,15 +83,17 @@ def _smallest_job(partition: Partition) -> dict[str, object]:
     """What a job must add to the partition's defaults. It asks for a GPU where there are any, to try that request."""
     limits = partition.limits
     defaults = partition.defaults
-    has_gpus = bool(limits.gpus_per_node or (partition.gpu_types and limits.gpus_per_node is None))
+    caps = [cap for cap in (limits.gpus_per_node, limits.gpus) if cap is not None]
+    has_gpus = all(caps) if caps else bool(partition.gpu_types)
     needs_type = "gpu_type" in partition.require and not defaults.gpu_type
     needs_time = "time" in partition.require and not defaults.time
-    return {
+    needed = {
         "nodes": max(defaults.nodes, limits.min_nodes or 1),
         "gpus_per_node": max(defaults.gpus_per_node, limits.min_gpus_per_node or 0, int(has_gpus)),
         "gpu_type": next(iter(partition.gpu_types), None) if needs_type else None,
         "time": (limits.time or "1h") if needs_time else None,
     }
+    return {key: value for key, value in needed.items() if key not in partition.forbid}
 
 
 def _check_locks(runs_dir: Path, existing_dir: Path, *, is_set: bool) -> CheckResult:

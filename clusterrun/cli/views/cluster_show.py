@@ -3,36 +3,37 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from clusterrun.cli import output
+from clusterrun.cli import formatting, output
 from clusterrun.probe.durations import format_duration
-from clusterrun.spec.cluster import ROUTES, Cluster, Partition, Policy
+from clusterrun.spec.cluster import ROUTES, Cluster, Partition, PartitionSettings, Policy
 
 _HEADING = ("PARTITION", "TIME", "NODES", "GPUS", "CPUS", "MEMORY", "NOTES")
 
 
 def print_partitions(cluster: Cluster, files: Sequence[Path]) -> None:
-    rows = [_partition_row(name, each, name == cluster.default_partition) for name, each in cluster.partitions.items()]
+    rows = [_partition_row(name, each, cluster) for name, each in cluster.partitions.items()]
     if rows:
         print("\n".join(output.columns([_HEADING, *rows])))
         print("\nGPUs, CPUs and memory are per node." + (" * is the default." if cluster.default_partition else ""))
     else:
         print("No partitions are listed, so a job can name any of SLURM's.")
+        if notes := _notes(cluster):
+            print(f"Every job: {'; '.join(notes)}.")
     if rules := _rules(cluster.policy):
         print(f"Policy: {'; '.join(rules)}.")
+    for name, partition in cluster.partitions.items():
+        if partition.policy != cluster.policy:
+            print(f"Policy for {name}: {'; '.join(_rules(partition.policy)) or 'no bounds'}.")
     if cluster.runs_dir:
         print(f"Runs are kept in {cluster.runs_dir}.")
     print(f"From {' and '.join(map(str, files))}." if files else "From SLURM itself, as there is no cluster file.")
 
 
-def _partition_row(name: str, partition: Partition, is_default: bool) -> tuple[object, ...]:
+def _partition_row(name: str, partition: Partition, cluster: Cluster) -> tuple[object, ...]:
     limits = partition.limits
-    notes = []
-    if partition.description:
-        notes.append(partition.description)
-    if partition.gpu_types:
-        notes.append(f"gpu_type {' or '.join(partition.gpu_types)}")
-    if partition.require:
-        notes.append(f"needs {', '.join(partition.require)}")
+    default = cluster.default_partition or ""
+    is_default = name == default if default in cluster.partitions else name in default.split(",")
+    notes = [partition.description] if partition.description else []
     return (
         f"{name}*" if is_default else name,
         limits.time or "-",
@@ -40,8 +41,24 @@ def _partition_row(name: str, partition: Partition, is_default: bool) -> tuple[o
         _span(limits.min_gpus_per_node, limits.gpus_per_node),
         limits.cpus_per_node or "-",
         limits.memory or "-",
-        "; ".join(notes),
+        "; ".join([*notes, *_notes(partition)]),
     )
+
+
+def _notes(settings: PartitionSettings) -> list[str]:
+    """A phrase for each thing that a job must know, and that has no column."""
+    notes = []
+    if settings.limits.gpus is not None:
+        notes.append(f"at most {formatting.count(settings.limits.gpus, 'GPU')} in all")
+    if settings.gpu_types:
+        notes.append(f"gpu_type {' or '.join(settings.gpu_types)}")
+    if settings.require:
+        notes.append(f"needs {', '.join(settings.require)}")
+    if settings.forbid:
+        notes.append(f"forbids {', '.join(settings.forbid)}")
+    if settings.container_by_default:
+        notes.append(f"runs in {settings.container.image or 'a container'}, unless `container: none`")
+    return notes
 
 
 def _span(least: int | None, most: int | None) -> str:

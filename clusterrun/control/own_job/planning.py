@@ -14,11 +14,12 @@ from clusterrun.backends.slurm.own_job import OwnJob
 from clusterrun.errors import BadInput
 from clusterrun.spec.checks.launchers import makes_own_ranks
 from clusterrun.spec.cluster import Cluster, Partition
-from clusterrun.spec.cluster_files import load_cluster, unlisted_partition
+from clusterrun.spec.cluster_files import load_cluster
 from clusterrun.spec.job import Job
 from clusterrun.spec.plan import Plan, make_plan
 from clusterrun.spec.reading.documents import Document, apply_overrides, read_document
 from clusterrun.spec.reading.validation import validate
+from clusterrun.spec.rules import entries_for, held_to, with_health_checks_of
 from clusterrun.spec.shell.placeholders import code_of
 
 _NO_JOB_FILE = Path("clusterrun run")  # stands where a message would name the file
@@ -54,6 +55,7 @@ def plan_inside(own: OwnJob, document: Document) -> Plan:
     resources = _resources(own, written)
     data = document.data | {"resources": resources, "sbatch": {}}
     plan = make_plan(replace(document, data=data), _as_a_guest(load_cluster(), own), local=False, allocated=True)
+    plan = _with_the_scripts_binding(plan, own)
     return plan.model_copy(update={"warnings": (*plan.warnings, *_warnings(own, written, plan.job))})
 
 
@@ -106,16 +108,34 @@ def _on_every_node(amounts: frozenset[int], what: str, key: str) -> int:
 
 def _as_a_guest(cluster: Cluster, own: OwnJob) -> Cluster:
     """The cluster file as it bears on a job that is running already. Its policy holds in full."""
-    entries = (entry for entry in cluster.partitions.values() if entry.slurm_partition == own.partition)
-    entry = next(entries, None) or unlisted_partition(cluster, own.partition)
+    entry = _entry_of(cluster, own)
     kept = {key: getattr(entry, key) for key in _KEPT_OF_A_PARTITION}
     kept["env"] = {name: value for name, value in entry.env.items() if name not in os.environ}  # the script's own win
-    partition = Partition().model_copy(update=kept | {"slurm_partition": own.partition})
 
     possible = ("relaunch", "requeue") if own.can_requeue else ("relaunch",)
-    routes = tuple(route for route in cluster.policy.routes if route in possible)
-    policy = cluster.policy.model_copy(update={"routes": routes})
-    return cluster.model_copy(update={"partitions": {own.partition: partition}, "policy": policy})
+    routes = tuple(route for route in entry.policy.routes if route in possible)
+    kept["policy"] = entry.policy.model_copy(update={"routes": routes})
+    if own.gpus_per_task or not own.asked_for_gpus:
+        kept["gpu_request"] = "none"  # the job's request is of no use to our steps, which must make their own
+    partition = Partition().model_copy(update=kept | {"slurm_partition": own.partition})
+    return cluster.model_copy(update={"partitions": {own.partition: partition}})
+
+
+def _entry_of(cluster: Cluster, own: OwnJob) -> Partition:
+    """The entry for the job's partition. Of several, those with the job's QOS count, and their tightest rules hold."""
+    entries = entries_for(cluster, [own.partition])
+    with_its_qos = [entry for entry in entries if entry.sbatch.get("qos") == own.qos]
+    with_no_qos = [entry for entry in entries if not entry.sbatch.get("qos")]
+    entries = with_its_qos or with_no_qos or entries
+    return with_health_checks_of(held_to(entries[0], entries), entries)
+
+
+def _with_the_scripts_binding(plan: Plan, own: OwnJob) -> Plan:
+    """Ranks that are the job's own tasks keep its --gpus-per-task: the program may rely on seeing only its own GPU."""
+    if not own.gpus_per_task or own.tasks != {plan.job.tasks_per_node}:
+        return plan
+    srun_args = (f"--gpus-per-task={own.gpus_per_task}", *plan.site.srun_args)
+    return plan.model_copy(update={"site": plan.site.model_copy(update={"srun_args": srun_args})})
 
 
 def _warnings(own: OwnJob, written: Job, job: Job) -> list[str]:

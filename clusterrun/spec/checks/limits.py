@@ -4,11 +4,14 @@ import os
 from collections.abc import Iterator
 
 from clusterrun.errors import Mistake
+from clusterrun.spec.checks.amounts import excesses
 from clusterrun.spec.cluster import Partition
 from clusterrun.spec.job import Job, Resources
-from clusterrun.spec.reading.units import format_memory, parse_memory, parse_time
+from clusterrun.spec.reading.units import parse_time
 from clusterrun.spec.reading.values import choices
+from clusterrun.spec.sbatch.directives import FROM_RESOURCES
 from clusterrun.spec.sbatch.options import value_in_environment
+from clusterrun.spec.sbatch.request import requested
 
 
 def with_defaults(job: Job, partition: Partition, name: str | None) -> Job:
@@ -33,7 +36,7 @@ def breaches(job: Job, partition: Partition) -> Iterator[Mistake]:
     """Each limit of the partition that the job's resources break."""
     asked = job.resources
     limits = partition.limits
-    where = _where(job)
+    where = place_of(job)
 
     def breach(key: str, allowed: object, rule: str = "allows") -> Mistake:
         return Mistake(("resources", key), f"but {where} {rule} {allowed}.\nPass resources.{key}={allowed}.")
@@ -48,15 +51,12 @@ def breaches(job: Job, partition: Partition) -> Iterator[Mistake]:
             yield breach(key, least, "needs at least")
     if asked.time and limits.time and parse_time(asked.time) > parse_time(limits.time):
         yield breach("time", limits.time)
-    if asked.memory and limits.memory and 0 < parse_memory(limits.memory) < parse_memory(asked.memory):
-        yield breach("memory", format_memory(parse_memory(limits.memory)))
-    if limits.cpus_per_node and job.tasks_per_node > limits.cpus_per_node:
-        yield breach("tasks_per_node", limits.cpus_per_node)
-    elif limits.cpus_per_node and (cpus := job.tasks_per_node * (asked.cpus_per_task or 1)) > limits.cpus_per_node:
+    yield from excesses(job, partition, where)
+    if partition.gpu_request == "gpus-per-task" and asked.gpus_per_node % job.tasks_per_node:
         yield Mistake(
-            "resources.cpus_per_task",
-            f"which makes {cpus} CPUs on a node, but {where} allows {limits.cpus_per_node}.\n"
-            f"Pass resources.cpus_per_task={limits.cpus_per_node // job.tasks_per_node}.",
+            "resources.tasks_per_node",
+            f"but {where} asks for GPUs by task, and the tasks can't share {asked.gpus_per_node} evenly.\n"
+            f"Pass resources.tasks_per_node={asked.gpus_per_node}, or start the ranks yourself under launch=self.",
         )
     if asked.gpus_per_node and asked.gpu_type and partition.gpu_types and asked.gpu_type not in partition.gpu_types:
         yield Mistake("resources.gpu_type", f"which {where} lacks.\n{choices(asked.gpu_type, partition.gpu_types)}")
@@ -64,17 +64,26 @@ def breaches(job: Job, partition: Partition) -> Iterator[Mistake]:
 
 def missing_requirements(job: Job, partition: Partition) -> Iterator[Mistake]:
     """Each entry of the partition's `require` that neither the job nor an SBATCH_ variable gives."""
+    bare = job.model_copy(update={"sbatch": {}})  # to tell whether a null in `sbatch` removes anything
     for name in partition.require:
         if name in Resources.model_fields:
             section = "resources"
             given = getattr(job.resources, name)
+            for directive, value in job.sbatch.items():
+                if (
+                    value is None
+                    and FROM_RESOURCES.get(directive) == name
+                    and requested(bare, partition).get(directive)
+                ):
+                    yield Mistake(("sbatch", directive), f"but {place_of(job)} requires it.\nRemove the key.")
         else:
             section = "sbatch"
             given = (partition.sbatch | job.sbatch).get(name)
         if not (given or value_in_environment(name, os.environ)):
             remedy = f"Add `{section}: {{{name}: ...}}`, or pass {section}.{name}=VALUE."
-            yield Mistake((section, name), f"but {_where(job)} requires it.\n{remedy}")
+            yield Mistake((section, name), f"but {place_of(job)} requires it.\n{remedy}")
 
 
-def _where(job: Job) -> str:
+def place_of(job: Job) -> str:
+    """Words for the job's partition, in a message."""
     return f"partition {job.resources.partition!r}" if job.resources.partition else "this cluster"

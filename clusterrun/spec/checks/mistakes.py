@@ -25,11 +25,12 @@ def check_job(job: Job) -> None:
 
 
 def check_site(partition: Partition) -> None:
-    if problem := syntax_error("\n".join(partition.setup)):
-        raise BadInput(
-            f"The cluster file's setup is {list(partition.setup)}, which bash can't parse: {problem}.\n"
-            "Check its quotes and brackets. `clusterrun cluster show` names the file."
-        )
+    for key, lines in (("setup", partition.setup), ("health_check", partition.health_check)):
+        if problem := syntax_error("\n".join(lines)):
+            raise BadInput(
+                f"The cluster file's {key} is {list(lines)}, which bash can't parse: {problem}.\n"
+                "Check its quotes and brackets. `clusterrun cluster show` names the file."
+            )
 
 
 def _batch(job: Job) -> Iterator[Mistake]:

@@ -40,6 +40,13 @@ class Document:
                 return None
         return value
 
+    def as_spelt(self, key: Key) -> Key:
+        """The key as the file has it. A directive may be abbreviated there, as `q` is for `qos`."""
+        section = self.get(key[:-1])
+        if key[-2:-1] != ("sbatch",) or not isinstance(section, dict) or key[-1] in section:
+            return key
+        return (*key[:-1], next((name for name in section if _same_directive(name, key[-1])), key[-1]))
+
     def origin(self, key: Key) -> str:
         """Where a key was set, to begin a message: the file with the key's line, or with "(command line)"."""
         # An override counts if it set this key, a section around it, or a key inside it.
@@ -58,11 +65,14 @@ class Document:
 
     def describe(self, key: Key, problem: str, fallback: object = None) -> str:
         """The message "FILE:LINE: KEY is VALUE, PROBLEM". `fallback` is the default of a key that is not set."""
+        key = self.as_spelt(key)
         value = self.get(key)
         if "notify" in key:
             stated = "has a value (not shown, as it may be secret)"
         elif value is not None:
             stated = f"is {_quote(value)}"
+        elif key[-2:-1] == ("sbatch",) and key[-1] in (self.get(key[:-1]) or ()):
+            stated = "is null"
         else:
             stated = "is not set" if fallback is None else f"is {fallback} by default"
         return f"{self.origin(key)}: {'.'.join(key)} {stated}, {problem}"

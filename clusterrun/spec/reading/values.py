@@ -84,6 +84,11 @@ def _to_word(value: Any) -> str:
     return text
 
 
+def _to_words(value: Any) -> str:
+    """One name or several, with commas between them as SLURM has it."""
+    return ",".join(_to_word(name) for name in _to_names(value) or [""])
+
+
 def whole_number(minimum: int) -> Callable[[Any], int]:
     """A converter for whole numbers from `minimum` up."""
 
@@ -194,6 +199,7 @@ AMOUNT = WithJsonSchema({"type": ["string", "number"]})
 Text = Annotated[str, BeforeValidator(to_text), WithJsonSchema(SCALAR)]
 Line = Annotated[str, BeforeValidator(to_line), WithJsonSchema(SCALAR)]
 Word = Annotated[str, BeforeValidator(_to_word), WithJsonSchema(SCALAR)]
+Words = Annotated[str, BeforeValidator(_to_words), one_or_many(SCALAR)]
 Count = Annotated[int, BeforeValidator(whole_number(0)), _number_schema(0)]
 Positive = Annotated[int, BeforeValidator(whole_number(1)), _number_schema(1)]
 Flag = Annotated[

@@ -1,93 +1,21 @@
 """The directives that ask SLURM for a plan's allocation."""
 
-import math
 from pathlib import Path
 
-from clusterrun.spec.job import Job
-from clusterrun.spec.plan import Plan, Site
-from clusterrun.spec.reading.units import format_memory, parse_memory
-from clusterrun.spec.sbatch.directives import MEMORY_DIRECTIVES, Directive
+from clusterrun.spec.plan import Plan
+from clusterrun.spec.sbatch.directives import Directive
+from clusterrun.spec.sbatch.request import requested
 
 
 def directives_for(plan: Plan, *, run_id: str, run_dir: Path) -> dict[str, str | bool]:
     """The script's directives: those that follow from the plan, overridden by the site's, and then by the job's."""
-    job = plan.job
-    site = plan.site
-    resources = job.resources
-    gpus = _gpu_directives(job, site)
-    memory = _memory_directives(job, site)
-    derived: dict[str, Directive] = {
-        "job-name": run_id,
-        "partition": site.slurm_partition,
-        "nodes": str(resources.nodes),
-        "ntasks-per-node": str(job.tasks_per_node),
-        **gpus,
-        "cpus-per-task": str(resources.cpus_per_task) if resources.cpus_per_task else None,
-        **memory,
-        "time": resources.time,
+    of_the_run: dict[str, Directive] = {
         "chdir": str(run_dir),
         "output": "slurm-%j.log",
         "open-mode": "append",
-        "requeue": job.recovery.via != "none",
+        "requeue": plan.job.recovery.via != "none",
     }
-    written = _site_directives(job, site, memory) | job.sbatch
-    merged = derived | written
-
-    # A written `gres` or `constraint` joins the request for GPUs, and doesn't replace it.
-    for name, separator in (("gres", ","), ("constraint", "&")):
-        extra = written.get(name)
-        if gpus.get(name) and isinstance(extra, str) and extra != gpus[name]:
-            if "|" in extra and "[" not in extra:
-                extra = f"({extra})"
-            merged[name] = f"{gpus[name]}{separator}{extra}"
-    if "requeue" not in site.routes:
-        merged["requeue"] = False
-    return {name: value for name, value in merged.items() if value is not None}
-
-
-def _site_directives(job: Job, site: Site, memory: dict[str, Directive]) -> dict[str, Directive]:
-    """The site's directives, less those that clash with the job: SLURM refuses two ways of asking for one thing."""
-    directives = dict(site.sbatch)
-    # `resources.memory` asks for nothing where the site has removed its directive, as with `mem: null`.
-    asks_for_memory = any(value and directives.get(name, value) for name, value in memory.items())
-    if asks_for_memory or any(job.sbatch.get(name) for name in MEMORY_DIRECTIVES):
-        for name in MEMORY_DIRECTIVES:
-            if directives.get(name) is not None:
-                del directives[name]
-    if job.resources.cpus_per_task or not job.resources.gpus_per_node:
-        directives.pop("cpus-per-gpu", None)
-    if not job.resources.gpus_per_node:
-        directives.pop("mem-per-gpu", None)
-    return directives
-
-
-def _gpu_directives(job: Job, site: Site) -> dict[str, Directive]:
-    """The job's GPUs, asked for in the site's way."""
-    count = job.resources.gpus_per_node
-    if not count:
-        return {}
-    kind = job.resources.gpu_type
-    if kind in site.gpu_types:
-        kind = site.gpu_types[kind]  # SLURM's name for it
-    amount = f"{kind}:{count}" if kind and site.gpu_type_request == "name" else str(count)
-    return {
-        "gres": f"gpu:{amount}" if site.gpu_request == "gres" else None,
-        "gpus-per-node": amount if site.gpu_request == "gpus-per-node" else None,
-        "constraint": kind if site.gpu_type_request == "constraint" else None,
-    }
-
-
-def _memory_directives(job: Job, site: Site) -> dict[str, Directive]:
-    """`resources.memory`, asked for in the site's way: for each node, each CPU or each GPU."""
-    resources = job.resources
-    if resources.memory is None or site.memory_request == "none":
-        return {}
-    total = parse_memory(resources.memory)
-    cpus = job.tasks_per_node * (resources.cpus_per_task or 1)
-    cpus_per_gpu = str((site.sbatch | job.sbatch).get("cpus-per-gpu"))
-    if cpus_per_gpu.isdecimal() and resources.gpus_per_node and not resources.cpus_per_task:
-        cpus = resources.gpus_per_node * int(cpus_per_gpu)
-    shares = {"mem": 1, "mem-per-cpu": cpus, "mem-per-gpu": resources.gpus_per_node}[site.memory_request]
-    if not total or not shares:  # all of a node's memory, or no GPU to share it among
-        return {"mem": resources.memory}
-    return {site.memory_request: format_memory(math.ceil(total / shares))}
+    directives = {"job-name": run_id, **requested(plan.job, plan.site, of_the_run)}
+    if "requeue" not in plan.site.routes:
+        directives["requeue"] = False
+    return {name: value for name, value in directives.items() if value is not None}
