@@ -13,6 +13,7 @@ import time
 from pathlib import Path
 
 from clusterrun.backends.errors import SchedulerError
+from clusterrun.backends.own_commands import restore_commands
 from clusterrun.backends.submission import queue_for, send
 from clusterrun.control.following import follow
 from clusterrun.control.lookup import find_job
@@ -37,6 +38,7 @@ def pass_gate(run: RunDir) -> int:
     status = journal.status()
     if status.waits_for is None:
         return 0
+    restore_commands(run)
     awaited = folder_of(status.waits_for)
     earlier = _once_ended(awaited) if status.local else _once_ended_or_queued(awaited)
     with journal.locked():

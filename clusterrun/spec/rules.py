@@ -10,6 +10,9 @@ from typing import Any, TypeVar
 
 from clusterrun.spec.cluster import Cluster, Partition, PartitionSettings, Policy, unlisted_partition
 
+# Where the job has started. Only the batch step has that in SLURM_JOB_PARTITION: other steps get the job's whole list.
+PARTITION_VARIABLE = "CLUSTERRUN_PARTITION"
+
 Settings = TypeVar("Settings", bound=PartitionSettings)
 Amount = TypeVar("Amount", int, float)
 
@@ -94,5 +97,5 @@ def _beyond(lines: tuple[str, ...], start: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _only_in(partitions: Sequence[str], lines: Sequence[str]) -> str:
-    patterns = "|".join(map(shlex.quote, partitions)) or "*"
-    return "\n".join([f'case "$SLURM_JOB_PARTITION" in {patterns})', *lines, ";; esac"])
+    patterns = "|".join(f"*,{shlex.quote(name)},*" for name in partitions) or "*"
+    return "\n".join([f'case ",${PARTITION_VARIABLE}," in {patterns})', *lines, ";; esac"])

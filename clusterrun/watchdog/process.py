@@ -9,6 +9,7 @@ import traceback
 from clusterrun.backends.base import Allocation
 from clusterrun.backends.errors import SchedulerError
 from clusterrun.backends.local.allocation import LocalAllocation
+from clusterrun.backends.own_commands import restore_commands
 from clusterrun.backends.slurm.allocation import SlurmAllocation
 from clusterrun.backends.slurm.step_gpus import gpus_of_a_node, gpus_of_ranks
 from clusterrun.errors import BadInput
@@ -20,7 +21,6 @@ from clusterrun.runs.live.supervisor_heartbeat import start_beating
 from clusterrun.runs.plans import read_plan
 from clusterrun.spec.plan import Plan
 from clusterrun.watchdog.allocation_watch import AllocationWatch
-from clusterrun.watchdog.attempt.launching import restore_commands
 from clusterrun.watchdog.attempt.workers import collect_garbage_seldom
 from clusterrun.watchdog.code_watch import CodeWatch
 from clusterrun.watchdog.owned_journal import OwnedJournal

@@ -15,6 +15,7 @@ from clusterrun.runs.plans import read_plan, write_plan
 from clusterrun.spec import cluster_files
 from clusterrun.spec.cluster_files import load_cluster
 from clusterrun.spec.plan import load_plan, with_overrides
+from clusterrun.spec.rules import PARTITION_VARIABLE
 
 SITE = """\
 default_partition: open
@@ -93,6 +94,7 @@ def test_a_site_that_takes_no_request_for_gpus_gives_whole_nodes_unless_it_says_
     assert "--exclusive" in desk.directives(TWO_GPUS, cluster="gpu_request: none")
     assert "--exclusive" not in desk.directives("", cluster="gpu_request: none")
     assert "--exclusive" not in desk.directives(TWO_GPUS, cluster="gpu_request: none\nsbatch: {exclusive: null}")
+    assert "--exclusive" not in desk.directives(TWO_GPUS + "sbatch: {oversubscribe: yes}", cluster="gpu_request: none")
 
 
 FORBIDDING = "forbid: [-q, reservation, mem, no-requeue, container-image, partition]\nsbatch: {qos: normal}"
@@ -176,7 +178,7 @@ def test_a_plan_from_before_partitions_had_a_policy_keeps_the_clusters(desk):
 
 def checks_run_in(partition, site):
     script = "\n".join(site.health_check)
-    env = {"SLURM_JOB_PARTITION": partition}
+    env = {PARTITION_VARIABLE: partition}
     return subprocess.run(["/bin/bash", "-ec", script], env=env, capture_output=True, text=True).stdout.split()
 
 

@@ -26,6 +26,7 @@ from clusterrun.records.attempt import Diagnosis
 from clusterrun.records.causes import Cause
 from clusterrun.runs.layout import AttemptDir, RunDir
 from clusterrun.runs.logs import logged_ending
+from clusterrun.spec.rules import PARTITION_VARIABLE
 
 _FIELDS = ("State", "TimeLeft", "TimeLimit", "PreemptTime", "RestartCnt", "Reason")
 _RUNNING_STATES = ("RUNNING", "SUSPENDED", "CONFIGURING", "RESIZING", "SIGNALING", "STOPPED")
@@ -93,7 +94,8 @@ class SlurmAllocation:
     def start_on_each_node(self, argv: Sequence[str], env: Mapping[str, str], workdir: str, log: Path) -> Tasks:
         gpus = self._gpus_of_a_node
         srun = [*self._srun(1), *gpus.options(os.environ), "--label"]
-        return _Srun([*srun, *argv], gpus.environment(directed_to(self._remote, env)), workdir, log)
+        env = gpus.environment(env) | {PARTITION_VARIABLE: os.environ.get("SLURM_JOB_PARTITION", "")}
+        return _Srun([*srun, *argv], directed_to(self._remote, env), workdir, log)
 
     def start_on_first_node(self, argv: Sequence[str], env: Mapping[str, str], workdir: str, log: Path) -> Tasks:
         cpus = cpus_on_nodes(os.environ)[0]

@@ -67,7 +67,8 @@ def _gpu_directives(job: Job, site: Partition) -> dict[str, Directive]:
         "gpus-per-task": f"{typed}{count // job.tasks_per_node}" if way == "gpus-per-task" else None,
         "constraint": kind if site.gpu_type_request == "constraint" else None,
     }
-    if way == "none":  # a job that asks for no GPUs gets them only with the whole node
+    # A job that asks for no GPUs gets them only with the whole node. SLURM refuses that beside --oversubscribe.
+    if way == "none" and not (site.sbatch | job.sbatch).get("oversubscribe"):
         directives["exclusive"] = True
     return directives
 

@@ -5,10 +5,8 @@ from __future__ import annotations
 import math
 import os
 import secrets
-import shutil
 from pathlib import Path, PurePosixPath
 
-from clusterrun.backends.slurm.sbatch_input import TO_REACH_SLURM
 from clusterrun.errors import BadInput
 from clusterrun.probe.code.index import CHANGED_VARIABLE, INDEX_VARIABLE, WRITTEN_VARIABLE
 from clusterrun.probe.divergence.guard import ON_NAN_VARIABLE
@@ -18,34 +16,18 @@ from clusterrun.probe.restarts.held_saves import HOLD_VARIABLE, LAST_CHECKPOINT_
 from clusterrun.records.batch import Batch
 from clusterrun.runs.layout import RunDir
 from clusterrun.runs.live.orders import Launch
-from clusterrun.runs.plans import container_of, read_environment, recovery_policy
+from clusterrun.runs.plans import container_of, recovery_policy
 from clusterrun.runs.provenance import read_provenance
 from clusterrun.runs.resume_glob import FoundCheckpoint, pattern_of, usable_checkpoints
 from clusterrun.spec.job import Job
 from clusterrun.spec.plan import Plan
 
 _HEARTBEAT_SECONDS = 1.0
-_SLURM_COMMANDS = ("srun", "sbatch", "squeue", "scontrol", "scancel", "sinfo")
 
 
 def workdir(job: Job) -> Path:
     """Where the program runs: the job's `workdir`, or wherever `setup` went from there."""
     return Path(os.environ.get("CLUSTERRUN_WORKDIR") or job.workdir)
-
-
-def restore_commands(run: RunDir) -> None:
-    """Put back what `setup` took away and clusterrun needs: bash, SLURM's commands, and the way to the controller.
-
-    The folders go at the end of PATH, so whatever `setup` chose still comes first.
-    """
-    submitted = read_environment(run) if run.environment.exists() else {}
-    for name in TO_REACH_SLURM:
-        if name in submitted:
-            os.environ.setdefault(name, submitted[name])
-    places = os.pathsep.join(filter(None, [submitted.get("PATH"), os.defpath]))
-    for command in ("bash", *(_SLURM_COMMANDS if submitted else ())):
-        if not shutil.which(command) and (found := shutil.which(command, path=places)):
-            os.environ["PATH"] = os.pathsep.join(filter(None, [os.environ.get("PATH"), str(Path(found).parent)]))
 
 
 def checkpoints_of(job: Job, run: RunDir, damaged: list[str]) -> list[FoundCheckpoint]:
