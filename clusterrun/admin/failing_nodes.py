@@ -69,7 +69,7 @@ def _charges(contents: Contents) -> Iterator[tuple[str, Charge]]:
             )
     for failed in contents.blames:
         user, time, blame = failed.user, failed.written_at, failed.content
-        for node in () if blame.withdrawn else set(blame.nodes):
+        for node in set(blame.nodes):  # a withdrawal is listed too, as its evidence may show a fault in the check
             withdrawn = is_withdrawn(user, blame.run_id, node, time)
             yield node, Charge(time, user, blame.job_id, blame.check, True, withdrawn, blame.evidence)
 

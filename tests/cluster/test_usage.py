@@ -160,6 +160,12 @@ def test_a_run_can_take_back_its_own_earlier_blame_and_no_other(folder):
     assert "n2: hardware (withdrawn) in job 17" in printed("usage")
 
 
+def test_a_check_that_the_run_doubts_shows_its_evidence_and_blames_nobody(folder):
+    add(folder, replace(UNHEALTHY, withdrawn=True), BLAME)
+    assert [each["blamed"] for each in as_json("usage")["failing_nodes"]] == [0, 0]
+    assert "    GPU 0: Fail" in printed("usage")
+
+
 def test_since(history, user):
     assert "holds no summaries since 2999-01-01" in printed("usage", "--since", "2999-01-01")
     assert "like 7d" in user.cli("cluster", "usage", "--since", "7", expect=2).stderr

@@ -24,6 +24,7 @@ def record_blame(
 
     `evidence` is the check's output, and must hold nothing of the user's program. Its last lines are kept, without
     their paths. With `withdrawn`, the run takes back its earlier blame of these nodes, as when the check proves wrong.
+    Admins still see the evidence, but it counts against no node.
 
     It never raises, and waits at most two seconds for a slow folder.
     """
