@@ -35,7 +35,7 @@ class Form(enum.Enum):
 
 Format = Annotated[
     Form | None,
-    typer.Option("--format", help="prometheus suits node_exporter's textfile collector.", show_default="table"),
+    typer.Option("--format", help="A table unless given. prometheus is for node_exporter.", show_default=False),
 ]
 
 
