@@ -70,6 +70,16 @@ def test_a_sites_export_holds_for_a_resubmission_and_for_a_run_that_waits(slurm,
     assert lines == [["|a|b"] * count for count in (2, 1, 3, 2)]
 
 
+def test_check_tries_the_lists_of_partitions(slurm, user, cluster_file):
+    cluster_file.write_text(
+        "default_partition: [gpu, low]\npartitions:\n  gpu:\n  low: {setup: module load rocm}\n"
+        "  both: {slurm_partition: [debug, high], limits: {time: 1h}}"
+    )
+    report = user.cli("cluster", "check", expect=1).stdout
+    assert "one script can't serve 'gpu' and 'low', which differ in setup" in report
+    assert "note  both: in debug, limits.time is 01:00:00, but SLURM allows 00:05:00." in report
+
+
 def test_a_job_with_a_list_of_partitions_gets_the_check_of_the_one_that_it_starts_in(slurm, user, cluster_file):
     note = f"echo gpu >> {user.folder}/seen-by-check"
     cluster_file.write_text(

@@ -45,6 +45,10 @@ def _results(cluster: Cluster, overrides: Sequence[str]) -> Iterator[CheckResult
     for name, partition in (partitions or {None: unlisted_partition(cluster, None)}).items():
         yield from (result for result in differences if result.subject == name)
         yield _try_partition(cluster, name, partition, given, overrides, existing_dir)
+    default = cluster.default_partition
+    if default and cluster.partitions and default not in cluster.partitions:  # a list, whose entries must agree
+        first = cluster.partitions[default.split(",")[0]]
+        yield _try_partition(cluster, default, first, given, overrides, existing_dir)
     yield from (result for result in differences if result.subject not in partitions)
     yield _check_locks(runs_dir, existing_dir, is_set=bool(cluster.runs_dir))
     if usage_dir := cluster.usage_dir:
