@@ -74,7 +74,8 @@ def prepare(
     from clusterrun.spec.plan import load_plan
 
     words = _words(overrides)
-    return preparing.prepare(load_plan(Path(job_file), words, local=local), Path(run_dir) if run_dir else None, words)
+    plan = load_plan(Path(job_file), words, local=local)
+    return preparing.avoiding_bad_nodes([preparing.prepare(plan, Path(run_dir) if run_dir else None, words)])[0]
 
 
 def prepare_sweep(
@@ -86,7 +87,7 @@ def prepare_sweep(
 
     words = _words(overrides)
     plans = {variant: load_plan(Path(job_file), [*words, *variant], local=local) for variant in combinations(axes)}
-    return preparing.prepare_sweep(plans, Path(run_dir) if run_dir else None, words)
+    return preparing.avoiding_bad_nodes(preparing.prepare_sweep(plans, Path(run_dir) if run_dir else None, words))
 
 
 def behind(earlier: Run | None, submissions: Sequence[Submission]) -> list[Submission]:

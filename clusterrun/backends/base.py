@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from clusterrun.interpreter import own_python as own_python
 from clusterrun.records.attempt import Diagnosis
 from clusterrun.records.causes import Cause
 from clusterrun.runs.layout import AttemptDir, RunDir

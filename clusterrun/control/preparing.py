@@ -6,9 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from clusterrun.control.avoiding import nodes_to_avoid, recent_runs
 from clusterrun.control.waiting import require_can_wait
 from clusterrun.interpreter import own_python
-from clusterrun.records.events import CheckpointFound, WaitsFor
+from clusterrun.records.events import CheckpointFound, NodesAvoided, WaitsFor
 from clusterrun.records.state import State
 from clusterrun.runs import registry
 from clusterrun.runs.checkpoint_origin import existing_checkpoint
@@ -38,6 +39,7 @@ class Submission:
     snapshot: Code | None = field(default=None, repr=False)
     existing_checkpoint: CheckpointFound | None = None
     after: WaitsFor | None = None
+    avoided: NodesAvoided | None = None
 
 
 def prepare(plan: Plan, run_dir: Path | None, overrides: Sequence[str] = ()) -> Submission:
@@ -77,6 +79,17 @@ def waiting_for(earlier: RunStatus, submission: Submission) -> Submission:
     require_can_wait(earlier, plan, submission.script)
     script = render(plan, submission.id, submission.run.path, waits=True)
     return replace(submission, script=script, after=WaitsFor(earlier.id, str(earlier.run_dir)))
+
+
+def avoiding_bad_nodes(submissions: Sequence[Submission]) -> list[Submission]:
+    """The submissions, changed to keep away from the nodes that the user's recent runs have found faulty."""
+    runs = [] if all(submission.plan.local for submission in submissions) else recent_runs()
+    changed = []
+    for submission in submissions:
+        if avoided := nodes_to_avoid(submission.plan, submission.script, runs):
+            submission = replace(submission, avoided=avoided, warnings=(*submission.warnings, avoided.text))
+        changed.append(submission)
+    return changed
 
 
 def snapshot_warnings(snapshot: Code) -> Iterator[str]:
@@ -122,9 +135,20 @@ def render(plan: Plan, run_id: str, run_dir: Path, *, waits: bool = False) -> st
     """With `waits`, the script goes on only once the run that this one waits for has completed."""
     supervisor = [*own_python(), "-m", "clusterrun.watchdog", str(run_dir)]
     gate = [*own_python(), "-m", "clusterrun.control.gate", str(run_dir)] if waits else []
+    idle_setup = []
+    if max_idle := plan.site.max_idle_seconds:
+        idle_setup = [*own_python(), "-m", "clusterrun.watchdog.idle_setup", str(run_dir), str(max_idle)]
     if plan.local:
-        return render_local(plan, run_id=run_id, run_dir=run_dir, supervisor=supervisor, gate=gate)
+        return render_local(
+            plan, run_id=run_id, run_dir=run_dir, supervisor=supervisor, gate=gate, idle_setup=idle_setup
+        )
     setup_usage = [*own_python(), "-m", "clusterrun.watchdog.setup_usage", str(run_dir)]
     return render_sbatch(
-        plan, run_id=run_id, run_dir=run_dir, supervisor=supervisor, gate=gate, setup_usage=setup_usage
+        plan,
+        run_id=run_id,
+        run_dir=run_dir,
+        supervisor=supervisor,
+        gate=gate,
+        setup_usage=setup_usage,
+        idle_setup=idle_setup,
     )

@@ -57,6 +57,8 @@ def start(submission: Submission, hand_over: Callable[[Journal], None] = send_to
                 journal.append(submission.existing_checkpoint)
             if submission.after:
                 journal.append(submission.after)
+            if submission.avoided:
+                journal.append(submission.avoided)
             registry.register(submission.id, run)
             hand_over(journal)
     except (SchedulerError, OSError) as error:

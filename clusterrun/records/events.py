@@ -16,6 +16,7 @@ from clusterrun.records.attempt import Diagnosis, Outcome
 from clusterrun.records.batch import Batch
 from clusterrun.records.causes import Cause
 from clusterrun.records.decisions import Decision
+from clusterrun.records.node_check import Check, NodeFault
 from clusterrun.records.observations import ShrinkEffect, Start
 from clusterrun.records.phase import PhaseName
 from clusterrun.records.state import State
@@ -128,6 +129,27 @@ class Allocated(Event, kind="allocated"):
 
 
 # Around the training
+
+
+@dataclass(frozen=True)
+class NodesAvoided(Event, kind="nodes_avoided"):
+    """At submission: nodes that other runs of this user have found faulty."""
+
+    nodes: tuple[str, ...]
+    text: str
+
+
+@dataclass(frozen=True)
+class NodesChecked(Event, kind="nodes_checked"):
+    """The check of a new allocation, with what follows from it."""
+
+    nodes: tuple[str, ...]
+    seconds: float
+    faults: tuple[NodeFault, ...] = ()
+    exclude: tuple[str, ...] = ()
+    stop_reason: str = ""
+    doubted: Check | None = None  # one that fails so widely that it may be wrong itself
+    readmit: tuple[str, ...] = ()  # what that check had excluded
 
 
 @dataclass(frozen=True)

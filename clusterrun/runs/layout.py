@@ -104,6 +104,14 @@ class RunDir:
         """The output of the batch script and the supervisor. A local run has no SLURM job."""
         return self.path / (f"slurm-{job_id}.log" if job_id else "local.log")
 
+    @property
+    def node_check_log(self) -> Path:
+        return self.path / "node-check.log"
+
+    @property
+    def work_reports(self) -> Path:
+        return self.path / "work"
+
     def phase_log(self, phase: Phase) -> Path:
         return self.path / f"{phase.name}-{phase.number}.log"
 

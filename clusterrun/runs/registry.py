@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import os
 import re
@@ -86,6 +87,16 @@ def all_runs(prefix: str = "", *, lost_too: bool = False) -> dict[str, RunDir]:
     links = (folder / run_id for run_id in ids(prefix))
     runs = {link.name: RunDir(link.readlink(), link.name) for link in links if link.is_symlink()}
     return {run_id: run for run_id, run in runs.items() if lost_too or _has_journal(run)}
+
+
+def latest_runs(most: int) -> list[RunDir]:
+    """The last to be submitted, newest first. Only the links are read."""
+    links = [_link(run_id) for run_id in ids()]
+    submitted = {}
+    for link in links:
+        with contextlib.suppress(OSError):  # a submission that fails meanwhile removes its link
+            submitted[RunDir(link.readlink(), link.name)] = link.lstat().st_mtime
+    return sorted(submitted, key=submitted.__getitem__, reverse=True)[:most]
 
 
 def find_sweep(reference: str | os.PathLike[str]) -> list[RunDir]:

@@ -16,6 +16,7 @@ from clusterrun.runs.logs import read_log
 from clusterrun.spec.plan import Plan
 from clusterrun.spec.shell.placeholders import fill_text
 from clusterrun.watchdog.allocation_watch import AllocationWatch
+from clusterrun.watchdog.idle_lines import IdleLines
 from clusterrun.watchdog.owned_journal import RunLost
 
 _POLL_SECONDS = 0.2
@@ -35,11 +36,11 @@ def environment(plan: Plan, status: RunStatus) -> dict[str, str]:
 
 
 def await_end(
-    key: str, tasks: Tasks, log: Path, watch: AllocationWatch, *, busy_timeout: float = math.inf
+    key: str, tasks: Tasks, log: Path, watch: AllocationWatch, idle: IdleLines, *, busy_timeout: float = math.inf
 ) -> Diagnosis | None:
     """Why the lines under the job's `key` did not reach their end. None if they did."""
     try:
-        obstacle = _await(key, tasks, watch, busy_timeout)
+        obstacle = _await(key, tasks, watch, idle, busy_timeout)
     except RunLost:
         tasks.kill()
         raise
@@ -67,11 +68,11 @@ def end(tasks: Tasks) -> None:
         time.sleep(_POLL_SECONDS)
 
 
-def _await(key: str, tasks: Tasks, watch: AllocationWatch, seconds: float) -> Diagnosis | None:
+def _await(key: str, tasks: Tasks, watch: AllocationWatch, idle: IdleLines, seconds: float) -> Diagnosis | None:
     """Why the tasks can't be waited for any longer; None once they have ended."""
     give_up = time.monotonic() + seconds
     while tasks.poll() is None:
-        if obstacle := watch.interruption():
+        if obstacle := watch.interruption() or idle.obstacle():
             return obstacle
         if time.monotonic() > give_up:
             return Diagnosis(Cause.ERROR, f"`{key}` took longer than watchdog.busy_timeout")

@@ -1,6 +1,7 @@
 """Runs a job's `before` or `after` lines: once in the run, as one process on the allocation's first node.
 
-They have no deadline but the time limit. Nothing is known of what they run, and a decode may be silent for hours.
+Their only deadlines are the time limit and a site's `max_idle`. Nothing is known of what they run, and a decode may be
+silent for hours.
 """
 
 from __future__ import annotations
@@ -23,6 +24,7 @@ from clusterrun.spec.shell.placeholders import command_argv
 from clusterrun.watchdog import bash_lines
 from clusterrun.watchdog.allocation_watch import AllocationWatch
 from clusterrun.watchdog.attempt import launching
+from clusterrun.watchdog.idle_lines import IdleLines
 from clusterrun.watchdog.owned_journal import OwnedJournal
 from clusterrun.worker.container import inside
 
@@ -41,8 +43,9 @@ def run_phase(name: PhaseName, plan: Plan, journal: OwnedJournal, watch: Allocat
     journal.record(events.PhaseStarted(name, allocation.nodes[0]))
     log = journal.run.phase_log(journal.status().phases[-1])
     began = time.monotonic()
-    tasks = allocation.start_on_first_node(argv, env, str(launching.workdir(plan.job)), log)
-    obstacle = bash_lines.await_end(name, tasks, log, watch)
+    idle = IdleLines(name, journal.run, 1, plan.site.max_idle_seconds)
+    tasks = allocation.start_on_first_node(idle.measured(argv), env, str(launching.workdir(plan.job)), log)
+    obstacle = bash_lines.await_end(name, tasks, log, watch, idle)
     failure = obstacle.summary.removesuffix(":") if obstacle else ""
     journal.record(events.PhaseEnded(name, round(time.monotonic() - began, 3), failure))
     if obstacle and obstacle.cause is Cause.TIME_LIMIT:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from clusterrun.records.attempt import Diagnosis
 from clusterrun.runs.journal.status import RunStatus
 from clusterrun.runs.layout import RunDir
@@ -10,6 +12,7 @@ from clusterrun.watchdog import bash_lines
 from clusterrun.watchdog.allocation_watch import AllocationWatch
 from clusterrun.watchdog.attempt import launching
 from clusterrun.watchdog.attempt.workers import Workers
+from clusterrun.watchdog.idle_lines import IdleLines
 
 _STRAGGLER_SILENCE_SECONDS = 3
 _STRAGGLER_SECONDS = 90
@@ -42,13 +45,17 @@ def stage(plan: Plan, status: RunStatus, watch: AllocationWatch) -> Diagnosis | 
     folder.create()
     if folder.stage_log.exists():  # the last supervisor may have died while they ran
         bash_lines.end(watch.allocation.left_running(folder.stage_log))
+    max_idle = plan.site.max_idle_seconds
+    idle = IdleLines("stage", RunDir(status.run_dir), len(set(watch.allocation.nodes)), max_idle)
+    # The site's cap on busy_timeout is for the time without a step. Copying data is work, however long it takes.
+    busy_timeout = math.inf if job.watchdog.busy_timeout == max_idle else job.watchdog.busy_timeout
     tasks = watch.allocation.start_on_each_node(
-        ["bash", "-e", "-c", "\n".join(job.stage)],
+        idle.measured(["bash", "-e", "-c", "\n".join(job.stage)]),
         bash_lines.environment(plan, status),
         str(launching.workdir(job)),
         folder.stage_log,
     )
     watch.staging = True
-    obstacle = bash_lines.await_end("stage", tasks, folder.stage_log, watch, busy_timeout=job.watchdog.busy_timeout)
+    obstacle = bash_lines.await_end("stage", tasks, folder.stage_log, watch, idle, busy_timeout=busy_timeout)
     watch.staging = False
     return obstacle

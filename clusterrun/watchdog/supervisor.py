@@ -36,6 +36,7 @@ from clusterrun.watchdog.attempt.ignored_checkpoint import last_saved
 from clusterrun.watchdog.attempt.ports import reserved_port
 from clusterrun.watchdog.attempt.watching import LiveAttempt
 from clusterrun.watchdog.handover import Handover
+from clusterrun.watchdog.node_checking import check_nodes
 from clusterrun.watchdog.owned_journal import OwnedJournal, RunLost
 from clusterrun.watchdog.phases import run_phase
 from clusterrun.watchdog.preparation import fence_stragglers, stage
@@ -137,7 +138,8 @@ class Supervisor:
             return obstacle
         fence_stragglers(status, self._watch)
         return (
-            run_phase(PhaseName.BEFORE, self._plan, self._journal, self._watch)  # `stage` may copy what it makes
+            check_nodes(self._plan, self._journal, self._watch)
+            or run_phase(PhaseName.BEFORE, self._plan, self._journal, self._watch)  # `stage` may copy what it makes
             or stage(self._plan, status, self._watch)
             or self._watch.interruption()
         )

@@ -6,13 +6,14 @@ import contextlib
 import re
 import time
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import psutil
 
 # Above what the probe's sampler, a polling loop with a sleep, or a "still waiting" line in the log costs.
 _BUSY_CORES = 0.04
 _BUSY_BYTES_PER_SECOND = 1024
+_SHELL_LOOP_BYTES_PER_SECOND = 32 * 1024  # each start of `sleep` reads a few KiB of its libraries
 _TRANSFER_BYTES_PER_SECOND = 2**20
 _COMPUTING_AFTER_TICKS = 3  # in a row. A logger's thread wakes now and then, and that is no computation.
 _CLOCK_TICK_SECONDS = 0.01
@@ -28,6 +29,7 @@ class _Usage:
     compiler: bool
     spun_seconds: float = 0.0  # the part of `cpu_seconds` that is no work
     logger: bool = False
+    read_bytes: int = 0  # the part of `io_bytes` that came through `read`
 
 
 @dataclass(frozen=True)
@@ -59,9 +61,17 @@ class EffortMeter:
         self._logging_in_a_row = 0
 
     def measure(
-        self, processes: Iterable[psutil.Process], spinner: Spinner | None = None, *, gpu_works: bool = False
+        self,
+        processes: Iterable[psutil.Process],
+        spinner: Spinner | None = None,
+        *,
+        gpu_works: bool = False,
+        may_be_a_shell: bool = False,
     ) -> None:
-        """`gpu_works` says that a GPU is busy for a child, which need use no processor time meanwhile."""
+        """`gpu_works` says that a GPU is busy for a child, which need use no processor time meanwhile.
+
+        With `may_be_a_shell`, a loop such as `until [ -e done ]; do sleep 1; done` is no work.
+        """
         now = time.monotonic()
         usage = {}
         for process in processes:
@@ -70,6 +80,8 @@ class EffortMeter:
         if self._before is not None and spinner == self._spinner:
             nothing = _Usage(0, 0, False)
             pairs = [(self._before.get(process, nothing), after) for process, after in usage.items()]
+            if may_be_a_shell:
+                pairs = _without_light_reading(pairs, now - self._measured_at)
             self._count(pairs, now - self._measured_at, spins=bool(spinner), gpu_works=gpu_works)
         self._before = usage
         self._spinner = spinner
@@ -90,6 +102,16 @@ class EffortMeter:
         self.transfer_ticks += io > _TRANSFER_BYTES_PER_SECOND * seconds
 
 
+def _without_light_reading(pairs: list[tuple[_Usage, _Usage]], seconds: float) -> list[tuple[_Usage, _Usage]]:
+    if sum(after.read_bytes - before.read_bytes for before, after in pairs) > _SHELL_LOOP_BYTES_PER_SECOND * seconds:
+        return pairs
+    return [(_without_reading(before), _without_reading(after)) for before, after in pairs]
+
+
+def _without_reading(usage: _Usage) -> _Usage:
+    return replace(usage, io_bytes=usage.io_bytes - usage.read_bytes)
+
+
 def _is_busy(pairs: list[tuple[_Usage, _Usage]], seconds: float) -> bool:
     cpu = sum(after.cpu_seconds - before.cpu_seconds for before, after in pairs)
     spun = sum(after.spun_seconds - before.spun_seconds for before, after in pairs)
@@ -105,10 +127,11 @@ def _least_cpu_seconds(seconds: float) -> float:
 def _usage(process: psutil.Process, spinner: Spinner | None) -> _Usage:
     with process.oneshot():
         times = process.cpu_times()
-        io_bytes = 0
+        io_bytes = read_bytes = 0
         with contextlib.suppress(AttributeError, psutil.AccessDenied):  # not on every system
             io = process.io_counters()
             io_bytes = io.read_chars + io.write_chars + io.read_bytes  # the last for mapped files
+            read_bytes = io.read_chars
         spun = 0.0
         if spinner and spinner.pid == process.pid:
             others = [thread for thread in process.threads() if thread.id in spinner.other_threads]
@@ -119,4 +142,5 @@ def _usage(process: psutil.Process, spinner: Spinner | None) -> _Usage:
             bool(_COMPILERS.match(process.name())) or any("compile_worker" in word for word in process.cmdline()),
             spun,
             logger=bool(_LOGGERS.match(process.name())),
+            read_bytes=read_bytes,
         )

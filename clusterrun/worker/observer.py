@@ -28,6 +28,7 @@ from clusterrun.worker.combining import copy_measurements
 from clusterrun.worker.cpu_io import EffortMeter, Spinner
 from clusterrun.worker.devices import gpus
 from clusterrun.worker.devices.gpu_reader import GpuReader
+from clusterrun.worker.idleness import may_work_unseen
 from clusterrun.worker.image_servers import without_image_servers
 from clusterrun.worker.memory import MemoryMeter
 from clusterrun.worker.probed import Probed
@@ -78,7 +79,7 @@ class Observer:
             if running and members and members[0].alive:
                 self._look_at_process(heartbeat, members, memory, devices, alone=len(groups) == 1)
             elif running and not anyone_seen:
-                self._look_at_unseen_program(heartbeat, memory)
+                self._look_at_unseen_program(heartbeat, memory, devices)
             if heartbeat.progress != memory.progress:
                 memory.progress = heartbeat.progress
                 memory.log_mark = memory.log_size
@@ -210,11 +211,11 @@ class Observer:
         heartbeat.inspection = probed.slot.inspections_answered if can_answer else self._inspection
         heartbeat.latest_collectives = probed.slot.read("latest_collectives")  # only now is it sure to be that answer's
 
-    def _look_at_unseen_program(self, heartbeat: Heartbeat, memory: _Rank) -> None:
-        """Its peers may wait for it, as when it is stuck in `import torch`. Then it matters whether it works."""
+    def _look_at_unseen_program(self, heartbeat: Heartbeat, memory: _Rank, devices: list[gpus.Gpu]) -> None:
+        """Whether it works matters to a site's `max_idle`, and where its peers wait, as for its `import torch`."""
         heartbeat.activity = Activity.UNSEEN
         processes = tree.descendants(os.getpid())
-        memory.effort.measure(processes)
+        memory.effort.measure(processes, gpu_works=may_work_unseen(processes, devices), may_be_a_shell=True)
         _copy_effort(heartbeat, memory.effort)
         if memory.inspection != self._inspection:
             candidates = without_image_servers(processes)[:_MOST_UNSEEN_INSPECTED]

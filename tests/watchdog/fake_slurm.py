@@ -14,6 +14,7 @@ from clusterrun.backends.base import AllocationState, QueuedJob
 from clusterrun.backends.errors import Refused
 from clusterrun.probe.stacks.activity import Activity
 from clusterrun.records.causes import Cause
+from clusterrun.records.node_check import REPORT_MARK
 from clusterrun.records.heartbeat import Heartbeat
 from clusterrun.runs.journal.store import Journal
 from clusterrun.runs.layout import RunDir
@@ -158,6 +159,13 @@ class FakeAllocation:
     def master_address(self, pattern):
         return self.nodes[0]
 
+    def start_on_each_node(self, argv, env, workdir, log):
+        """Only the check of the nodes comes here."""
+        (node,) = self.nodes
+        words = ["begins health_check", "failed health_check"] if node in self.world.unhealthy else ["passed"]
+        log.write_text("".join(f"0: {REPORT_MARK} {node} {each}\n" for each in words))
+        return Ended(0)
+
     def start_workers(self, attempt):
         world = self.world
         if self.job.state != "RUNNING":
@@ -188,6 +196,7 @@ class FakeAllocation:
 class World:
     def __init__(self, monkeypatch, job_file, run_dir, fates, *, advances=True, step_in=lambda world, point: None):
         self.now = 0.0
+        self.unhealthy = set()
         self.fates, self.advances, self.saved_step = iter(fates), advances, 0
         self.jobs, self.workers, self.points = [], [], []
         self.run = RunDir(run_dir)

@@ -12,6 +12,8 @@ from clusterrun.watchdog.attempt.workers import Clock
 WALL_CLOCK = {"time", "time_ns", "now", "utcnow"}
 RECORDED = {"st_mtime", "st_mtime_ns", "st_ctime", "getmtime", "started_at", "created_at"}
 EXCUSED = {
+    "watchdog/usage_recorder.py": "for the admins' view",
+    "control/avoiding.py": "for how old another run's blame is, where minutes don't matter",
     "probe/frameworks/huggingface/attachment.py": "the Trainer wants it for the speed that it logs",
     "watchdog/attempt/reporter.py": "for the views",
     "probe/code/index.py": "only to report code that is newer than the snapshot",

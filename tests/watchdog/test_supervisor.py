@@ -1,6 +1,7 @@
 """The real supervisor in a fake allocation, disturbed at every point of its work."""
 
 import errno
+import contextlib
 import itertools
 import random
 import shutil
@@ -40,7 +41,9 @@ def make_world(tmp_path, monkeypatch):
         job = {"command": "train", "batch": {"size": 64}, "watchdog": {"step_timeout": 1}, "recovery": {"via": via}}
         (tmp_path / "job.yaml").write_text(yaml.safe_dump(job))
         fates = itertools.chain(fates, itertools.repeat(fates[-1]))
-        return World(monkeypatch, tmp_path / "job.yaml", tmp_path / f"run-{next(numbers)}", fates, **options)
+        number = next(numbers)
+        monkeypatch.setenv("CLUSTERRUN_HOME", str(tmp_path / f"home-{number}"))  # no world knows another's bad nodes
+        return World(monkeypatch, tmp_path / "job.yaml", tmp_path / f"run-{number}", fates, **options)
 
     return make
 
@@ -107,6 +110,22 @@ def test_a_supervisor_killed_at_any_point_comes_back_and_the_run_completes(make_
         assert status.state is State.COMPLETED, (number, point, status.reason)
         assert len(status.attempts) <= len(fates) + 1, (number, point)
         assert not any(workers.alive for workers in world.workers)
+
+
+@pytest.mark.parametrize("via", ["auto", "requeue"])
+def test_nothing_trains_on_a_node_that_fails_its_check_wherever_the_supervisor_is_killed(make_world, via):
+    def play(**options):
+        world = make_world(via, ["finish"], **options)
+        world.unhealthy = {"n1"}
+        start = len(world.points)
+        return world.play(), range(start, len(world.points))
+
+    undisturbed, points = play()
+    assert (story(undisturbed), undisturbed.excluded_nodes) == ("None:n2", ["n1"])
+    for number in points:
+        with contextlib.suppress(SupervisorKilled):  # between two jobs there is none to kill
+            status, _ = play(step_in=raising_at(number, SupervisorKilled()))
+            assert status.state.final and all(attempt.nodes == ("n2",) for attempt in status.attempts), number
 
 
 def test_a_program_that_finished_while_its_supervisor_was_dead_is_not_run_again(make_world):

@@ -20,6 +20,7 @@ from clusterrun.rules.diagnosis.hangs import diagnose_hang
 from clusterrun.rules.diagnosis.tracebacks import shorten
 from clusterrun.rules.memory_growth import describe_growth
 from clusterrun.rules.ranks import name_ranks
+from clusterrun.runs.journal.event_text import describe
 from clusterrun.runs.journal.status import RunStatus
 from clusterrun.runs.journal.status_text import cautions, probe_is_blind, state_sentence
 from clusterrun.runs.layout import AttemptDir, RunDir
@@ -36,7 +37,7 @@ _STALLED_SECONDS = 2
 
 def explain(run: RunStatus) -> str:
     troubled = [attempt for attempt in run.attempts if summary.troubled(attempt)]
-    blocks = [_headline(run), *map(output.wrap, summary.phases(run, PhaseName.BEFORE))]
+    blocks = [_headline(run), *_failed_checks(run), *map(output.wrap, summary.phases(run, PhaseName.BEFORE))]
     if hidden := run.attempts[:-_MOST_ATTEMPTS]:
         blocks.append(f"{formatting.count(len(hidden), 'earlier attempt')}: see `clusterrun report {run.id}`.")
     for attempt in run.attempts[-_MOST_ATTEMPTS:]:
@@ -59,6 +60,14 @@ def _headline(run: RunStatus) -> str:
     text = state_sentence(run.id, run.state, run.reason)
     mishaps = dict.fromkeys(event.text for event in run.history if isinstance(event, events.NotifierFailed))
     return output.wrap("\n".join([text, *cautions(run), *mishaps]))
+
+
+def _failed_checks(run: RunStatus) -> Iterator[str]:
+    """The latest that the run went on from. One that ended it is in the headline."""
+    failed = [event for event in run.history if isinstance(event, events.NodesChecked) and describe(event)]
+    for event in failed[-_IN_FULL:]:
+        what, *evidence = (describe(event) or "").split("\n")
+        yield "\n".join([output.wrap(what), *(output.wrap(line, "  ") for line in evidence)])
 
 
 def _time_use(run: RunStatus) -> Iterator[str]:

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from clusterrun.probe.durations import format_duration
 from clusterrun.probe.stacks.activity import IN_STEP, Activity
 from clusterrun.records.heartbeat import Heartbeat
+from clusterrun.rules.stalls.idleness import MAX_IDLE
 from clusterrun.rules.stalls.patience import Key, Limit, Patience, is_stuck_in_an_oom
 from clusterrun.rules.stalls.patience import Timeouts as Timeouts
 from clusterrun.rules.stalls.roll_call import RollCall
@@ -126,8 +127,10 @@ class Deadlines:
         """How long the job may be quiet, and how long it may go without progress."""
         timeouts = self._timeouts
         busy = Limit(timeouts.busy, "busy_timeout")
-        if not live or _is_unseen(live):
+        if not live:
             return _NEVER, _NEVER
+        if _is_unseen(live):
+            return min(_NEVER, Limit(timeouts.longest_idle, MAX_IDLE)), _NEVER
         if all(rank.activity is Activity.STOPPED for rank in live):
             return busy, busy  # someone suspended the job
         step = self._step_limit(live)

@@ -8,6 +8,7 @@ from clusterrun.records.attempt import Diagnosis
 from clusterrun.records.causes import Cause
 from clusterrun.records.decisions import Complete, Stop
 from clusterrun.records.events import Event
+from clusterrun.rules.node_checks import describe_faults, evidence_of
 from clusterrun.runs.journal.status_text import state_sentence
 
 
@@ -20,6 +21,10 @@ def describe(event: Event) -> str | None:
             return f"Waiting for {event.id} to complete."
         case events.WaitOver():
             return f"{event.id} has completed."
+        case events.NodesAvoided():
+            return event.text
+        case events.NodesChecked():
+            return _checked(event)
         case events.PhaseStarted():
             return f"`{event.name}` starts on {event.node}."
         case events.PhaseEnded(failure=""):
@@ -57,6 +62,14 @@ def describe(event: Event) -> str | None:
         case events.Finished():
             return state_sentence("The run", event.state, event.reason)
     return None
+
+
+def _checked(event: events.NodesChecked) -> str | None:
+    """None where all is well, and where the run's end tells of it."""
+    if not event.faults or event.stop_reason:
+        return None
+    consequence = "The run asks for other nodes." if event.exclude else "The run goes on, as recovery.via is none."
+    return "\n".join([f"{describe_faults(event.faults)}. {consequence}", *evidence_of(event.faults)])
 
 
 def _started(event: events.AttemptStarted) -> str:

@@ -43,6 +43,13 @@ def _apply(run: RunStatus, event: Event) -> None:
             run.waits_for = None
         case events.Allocated():
             _cut_phase_short(run, event)
+            run.node_check = None
+        case events.NodesAvoided():
+            run.excluded_nodes += event.nodes
+        case events.NodesChecked():
+            run.node_check = event
+            nodes = dict.fromkeys([*run.excluded_nodes, *event.exclude])
+            run.excluded_nodes = [node for node in nodes if node not in event.readmit]
         case events.PhaseStarted():
             _cut_phase_short(run, event)
             number = 1 + sum(phase.name is event.name for phase in run.phases)

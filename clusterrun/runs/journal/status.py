@@ -8,7 +8,7 @@ from typing import Any
 
 from clusterrun.records.attempt import Attempt
 from clusterrun.records.batch import Batch
-from clusterrun.records.events import Event, WaitsFor
+from clusterrun.records.events import Event, NodesChecked, WaitsFor
 from clusterrun.records.phase import Phase
 from clusterrun.records.state import State
 from clusterrun.rules.lifecycle import Life, LifeState
@@ -50,6 +50,7 @@ class RunStatus:
     own_job_workdir: str = ""  # set for a run of `clusterrun run`, which is a guest in the user's own job
     attempts_before_resume: int = 0  # `clusterrun resume` gives the run a fresh allowance
     excluded_nodes: list[str] = field(default_factory=list)
+    node_check: NodesChecked | None = None  # of the latest allocation
     bad_checkpoints: list[str] = field(default_factory=list)
     batch_changes: list[bool] = field(default_factory=list)  # for each, whether it changed the effective batch
     history: list[Event] = field(default_factory=list)  # `events`, typed
@@ -182,6 +183,9 @@ class RunStatus:
             "parts": self.batch.parts,
             "effective_batch_changed": self.effective_batch_changed,
             "excluded_nodes": self.excluded_nodes,
+            "node_faults": [
+                asdict(fault) for event in self.history if isinstance(event, NodesChecked) for fault in event.faults
+            ],
             "ended_at": self.ended_at,
             "sweep": self.sweep,
             "overrides": [*self.overrides, *self.variant],

@@ -64,8 +64,16 @@ def cautions(run: RunStatus) -> list[str]:
         run.code_change,
         run.job_change,
         _about_a_foreign_checkpoint(run),
+        _about_avoided_nodes(run),
     ]
     return [text for text in found if text]
+
+
+def _about_avoided_nodes(run: RunStatus) -> str:
+    """Only while it waits for nodes, which may take longer for that."""
+    if run.state is not State.PENDING or not run.excluded_nodes:
+        return ""
+    return f"It keeps away from {', '.join(run.excluded_nodes)}, found faulty by this run or a recent one."
 
 
 def _about_the_effective_batch(run: RunStatus) -> str:

@@ -31,11 +31,12 @@ def render_sbatch(
     supervisor: Sequence[str],
     gate: Sequence[str] = (),
     setup_usage: Sequence[str] = (),
+    idle_setup: Sequence[str] = (),
 ) -> str:
     """The script for SLURM. Raises BadInput.
 
     `supervisor` is the command of its last line. `gate` is one that must succeed before `setup`. `setup_usage` is
-    one that reports the time in `setup` to the site's `usage_dir`.
+    one that reports the time in `setup` to the site's `usage_dir`, and `idle_setup` one that ends an idle `setup`.
     """
     # SLURM reads the whole path of a job's log as a pattern. With one of these in it, the job fails without a word.
     if unfit := re.search(r"%[%\w]|[\\\x00-\x1f\ud800-\udfff]", f"{run_id} {run_dir}"):
@@ -44,7 +45,7 @@ def render_sbatch(
             "Choose another with --run-dir."
         )
     directives = directives_for(plan, run_id=run_id, run_dir=run_dir)
-    script = _render(plan, plan.site.template, directives, run_id, run_dir, supervisor, gate, setup_usage)
+    script = _render(plan, plan.site.template, directives, run_id, run_dir, supervisor, gate, setup_usage, idle_setup)
 
     # A site's template may have dropped what a run depends on. sbatch reads directives only up to the first command.
     header = re.split(r"^[ \t]*[^#\s]", script, maxsplit=1, flags=re.MULTILINE)[0]
@@ -60,10 +61,16 @@ def render_sbatch(
 
 
 def render_local(
-    plan: Plan, *, run_dir: Path, supervisor: Sequence[str], run_id: str = "", gate: Sequence[str] = ()
+    plan: Plan,
+    *,
+    run_dir: Path,
+    supervisor: Sequence[str],
+    run_id: str = "",
+    gate: Sequence[str] = (),
+    idle_setup: Sequence[str] = (),
 ) -> str:
     """The script for a run on this machine: no directives, and no site's template."""
-    return _render(plan, None, {}, run_id or run_dir.name, run_dir, supervisor, gate)
+    return _render(plan, None, {}, run_id or run_dir.name, run_dir, supervisor, gate, idle_setup=idle_setup)
 
 
 def _render(
@@ -75,6 +82,7 @@ def _render(
     supervisor: Sequence[str],
     gate: Sequence[str],
     setup_usage: Sequence[str] = (),
+    idle_setup: Sequence[str] = (),
 ) -> str:
     job = plan.job
     default = "multi_node.sbatch.j2" if job.resources.nodes > 1 else "single_node.sbatch.j2"
@@ -95,6 +103,7 @@ def _render(
                 supervisor=shlex.join(supervisor),
                 gate=shlex.join(gate),
                 setup_usage=shlex.join(setup_usage) if plan.site.usage_dir else "",
+                idle_setup=shlex.join(idle_setup),
             )
         )
     except Exception as error:  # a site's template is code, and can fail in any way

@@ -17,6 +17,7 @@ from clusterrun.rules.diagnosis.hangs import diagnose_hang
 from clusterrun.rules.diagnosis.signatures import Signatures
 from clusterrun.rules.diagnosis.victims import diagnose_victims
 from clusterrun.rules.stalls.deadlines import Verdict
+from clusterrun.rules.stalls.idleness import MAX_IDLE, idle_program
 from clusterrun.runs.layout import AttemptDir
 from clusterrun.runs.logs import TAIL_BYTES, read_log
 from clusterrun.spec.plan import Plan
@@ -63,6 +64,8 @@ class Investigation:
     def hang(self, verdict: Verdict) -> Diagnosis:
         evidence = self._evidence(self._workers.nodes_of(verdict.silent_tasks))
         self._hang = evidence, verdict.describe()
+        if verdict.limit.name == MAX_IDLE and not evidence.silent:
+            return idle_program(verdict.limit.seconds)
         return with_circumstances(diagnose_hang(*self._hang), evidence)
 
     def closer_look(self, diagnosis: Diagnosis) -> tuple[Diagnosis, Sequence[Heartbeat]] | None:
@@ -72,6 +75,8 @@ class Investigation:
         if diagnosis.cause not in _WORTH_AN_INSPECTION:
             return None
         evidence = replace(evidence, ranks=inspect_hang(self._workers, evidence.ranks))
+        if diagnosis.stop_reason:  # an idle program: the inspection adds its stack, and can't change the verdict
+            return diagnosis, evidence.ranks
         return with_circumstances(diagnose_hang(evidence, stall), evidence), evidence.ranks
 
     def crash(self, is_no_crash: Callable[[], object]) -> Diagnosis | None:

@@ -35,6 +35,12 @@ def work_for(pids: Collection[int], gpus: Sequence[Gpu], at_start: Sequence[Gpu]
     return max(_utilisations(pids, gpus, at_start), default=0) >= _WORKING_PERCENT
 
 
+def may_work_for(pids: Collection[int], gpus: Sequence[Gpu]) -> bool:
+    """Whether a GPU that one of these processes uses is not known to be idle."""
+    used = [gpu for gpu in gpus if any(user in pids for user, _ in gpu.bytes_by_pid)]
+    return any(gpu.utilisation is None or gpu.utilisation >= _WORKING_PERCENT for gpu in used)
+
+
 def _utilisations(pids: Collection[int], gpus: Sequence[Gpu], at_start: Sequence[Gpu]) -> list[int]:
     """Of the GPUs that these processes use, but for those that another job uses too."""
     foreign = {user for gpu in at_start for user, _ in gpu.bytes_by_pid}
