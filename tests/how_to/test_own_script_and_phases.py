@@ -17,7 +17,7 @@ from tests.support.waiting import until
 
 @pytest.mark.timeout(1200)
 def test_a_two_node_script_with_one_line_changed_survives_a_time_limit_and_a_silent_oom(slurm, user, monkeypatch):
-    """The program is an ordinary one for Lightning. Its steps are slowed in attempt 1, so that the limit comes first."""
+    """An ordinary Lightning program. Its steps are slowed in attempt 1, so that the limit comes first."""
     shutil.copy(shipped.copy_job(user, "lightning") / "train.py", user.folder)
     monkeypatch.setenv("PYTHONPATH", str(Path(shipped.__file__).with_name("observer")))
     monkeypatch.setenv("STAGED", json.dumps({1: ["wait", -1], 2: ["oom", 390]}))

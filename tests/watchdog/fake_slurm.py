@@ -14,8 +14,8 @@ from clusterrun.backends.base import AllocationState, QueuedJob
 from clusterrun.backends.errors import Refused
 from clusterrun.probe.stacks.activity import Activity
 from clusterrun.records.causes import Cause
-from clusterrun.records.node_check import REPORT_MARK
 from clusterrun.records.heartbeat import Heartbeat
+from clusterrun.records.node_check import REPORT_MARK
 from clusterrun.runs.journal.store import Journal
 from clusterrun.runs.layout import RunDir
 from clusterrun.runs.live.heartbeats import write_heartbeats

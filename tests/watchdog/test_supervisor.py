@@ -1,7 +1,7 @@
 """The real supervisor in a fake allocation, disturbed at every point of its work."""
 
-import errno
 import contextlib
+import errno
 import itertools
 import random
 import shutil

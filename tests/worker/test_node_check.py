@@ -112,3 +112,19 @@ def test_a_driver_that_is_broken_fails_and_one_that_is_not_known_does_not(with_d
 
     with_driver(pynvml.NVMLError(getattr(pynvml, f"NVML_ERROR_{name}")))
     assert bool(gpu_check.missing_or_broken(1)) == fails
+
+
+@pytest.mark.gpu
+def test_a_real_gpu_passes_until_another_jobs_process_holds_it():
+    import torch
+
+    if (count := torch.cuda.device_count()) < 1:
+        pytest.skip("needs a GPU")
+    assert fault_of(Order(gpus=count + 1), CUDA_VISIBLE_DEVICES="0").check is Check.GPUS
+    a_quarter = "torch.empty(torch.cuda.mem_get_info()[1] // 4, dtype=torch.uint8, device=0)"
+    hold = f"import sys, torch; held = {a_quarter}; print(); sys.stdin.read()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-uc", hold], env=os.environ | {"SLURM_JOB_ID": "6"}, **pipes) as holder:
+        holder.stdout.readline()
+        assert fault_of(Order(gpus=1), CUDA_VISIBLE_DEVICES="0").check is Check.FREE_GPUS
+        assert fault_of(Order(gpus=1), CUDA_VISIBLE_DEVICES="0", SLURM_JOB_ID="6") is None
