@@ -16,6 +16,8 @@ from clusterrun.worker import tree
 _UNKILLABLE_AFTER_SECONDS = 60  # a large process takes long to give back its memory
 _RUNTIME_CLEAN_UP_SECONDS = 10  # Apptainer may have unpacked the image, and removes that at its exit
 _CANNOT_EXECUTE = 127
+_SHELLS = ("bash", "sh", "dash", "zsh")
+_SIGNAL_SKEW_SECONDS = 1  # SLURM signals a task's processes one by one, so the worker may hear of it last
 
 
 class Program:
@@ -26,6 +28,9 @@ class Program:
         self._doomed: set[psutil.Process] = set()
         self._log = log
         self._process: subprocess.Popen[bytes] | None = None
+        self._is_shell = False
+        self._shell_died_at: float | None = None  # of SIGTERM
+        self.is_signalled = False  # set by the worker, when SLURM has sent SIGTERM to the whole task
         self.exit_code: int | None = None
         self.survivors = 0
         self.ended = False
@@ -64,11 +69,15 @@ class Program:
         if self._kill_at is None:
             self._kill_at = time.monotonic() + grace_seconds
             processes = self._processes()
-            tree.send(processes - self._of_the_runtime(processes), signal.SIGTERM, signal.SIGCONT)
+            # `tee` ends when the program does. Without it, a program that prints while it saves would die of that.
+            spared = self._of_the_runtime(processes) | {each for each in processes if _name_of(each.pid) == "tee"}
+            tree.send(processes - spared, signal.SIGTERM, signal.SIGCONT)
         self._kill_at = min(self._kill_at, time.monotonic() + grace_seconds)
 
     def poll(self) -> None:
         self._reap()
+        if self._shell_died_at is not None and not self._program_outlives_its_shell(self._shell_died_at):
+            self.exit_code = -signal.SIGTERM.value
         if self.exit_code is not None:
             self.end(grace_seconds=1)
         if self._kill_at is None:
@@ -82,8 +91,19 @@ class Program:
             tree.kill(own)
         if not left or overdue > _UNKILLABLE_AFTER_SECONDS:
             self._reap()
+            if self._shell_died_at is not None:
+                self.exit_code = -signal.SIGTERM.value
             self.survivors = len(left)
             self.ended = True
+
+    def _program_outlives_its_shell(self, died_at: float) -> bool:
+        """Under `bash run.sh` or `python train.py | tee`, a stop ends the shell at once, while the program may save."""
+        now = time.monotonic()
+        if self._kill_at is not None:
+            has_time = now < self._kill_at
+        else:
+            has_time = self.is_signalled or now < died_at + _SIGNAL_SKEW_SECONDS
+        return has_time and bool(self._processes())
 
     def _of_the_runtime(self, processes: set[psutil.Process]) -> set[psutil.Process]:
         """Those that hold up a container for the rest, and so end last. On the host there are none."""
@@ -97,7 +117,19 @@ class Program:
         return self._doomed
 
     def _reap(self) -> None:
+        if self._process and self._process.returncode is None:
+            self._is_shell = _name_of(self._process.pid) in _SHELLS  # bash becomes the program, if that is all it runs
         with contextlib.suppress(ChildProcessError):
             while (child := os.waitpid(-1, os.WNOHANG))[0]:
                 if self._process and child[0] == self._process.pid:
-                    self.exit_code = self._process.returncode = os.waitstatus_to_exitcode(child[1])
+                    self._process.returncode = os.waitstatus_to_exitcode(child[1])
+                    if self._is_shell and self._process.returncode == -signal.SIGTERM:
+                        self._shell_died_at = time.monotonic()
+                    else:
+                        self.exit_code = self._process.returncode
+
+
+def _name_of(pid: int) -> str:
+    with contextlib.suppress(psutil.Error):
+        return psutil.Process(pid).name()
+    return ""

@@ -103,6 +103,7 @@ class _Task:
         report_at = called_until = 0.0
         told = None
         while True:
+            self.program.is_signalled = self.state.terminated
             self.program.poll()
             if self.program.ended:
                 return
