@@ -30,6 +30,7 @@ from clusterrun.runs.layout import RunDir
 from clusterrun.runs.plans import read_environment
 
 _ASK_AGAIN_SECONDS = 10
+_MOST_READS = 12
 
 
 def pass_gate(run: RunDir) -> int:
@@ -63,8 +64,14 @@ def _once_ended(run: RunDir) -> RunStatus:
 
 def _once_ended_or_queued(run: RunDir) -> RunStatus:
     """Waits while the run is live with no job to depend on, as during an outage of the controller."""
+    unreadable_in_a_row = 0
     while True:
         (status,) = current_statuses([run])
+        is_unreadable = status.state is State.UNKNOWN and not status.folder_lost  # storage may come back
+        unreadable_in_a_row = unreadable_in_a_row + 1 if is_unreadable else 0
+        if 0 < unreadable_in_a_row < _MOST_READS:
+            time.sleep(_ASK_AGAIN_SECONDS)
+            continue
         if status.state not in (State.PENDING, State.RUNNING):
             return status
         with contextlib.suppress(SchedulerError):

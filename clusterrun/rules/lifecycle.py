@@ -256,9 +256,11 @@ def cancellation(life: Life, schedulers_word: Diagnosis | None = None) -> Diagno
     return None
 
 
-def can_outlast(life: Life, obstacle: Diagnosis) -> bool:
+def can_outlast(life: Life, obstacle: Diagnosis, *, in_own_job: bool = False) -> bool:
     """Whether a new allocation may get past something that kept an attempt from starting in this one."""
     if obstacle.cause is Cause.TIME_LIMIT:
+        if in_own_job and not life.former_holders:
+            return True  # the script's earlier lines may have used up this one
         # An allocation that got nothing done was too short for what it began with, and the next would be too.
         return life.attempts_with_holder > 0 or (life.prepared_by is not None and life.prepared_by == life.holder)
     return obstacle.cause.traits.remedy in (Remedy.RESTART, Remedy.NEW_ALLOCATION, Remedy.EXCLUDE_NODE)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import math
+import os
 import socket
 import time
 from collections.abc import Iterator
@@ -28,6 +28,7 @@ from clusterrun.watchdog.owned_journal import OwnedJournal, RunLost
 from clusterrun.worker.node_check import Order
 
 _ANSWER_SECONDS = 300  # from the first node's first word; Python may load slowly from shared storage
+_FIRST_WORD_SECONDS = 600
 _POLL_SECONDS = 0.05
 _MOST_FINDINGS_TOLD = 4  # each may wait for a slow folder
 
@@ -86,7 +87,9 @@ def _run_on_each_node(plan: Plan, status: RunStatus, watch: AllocationWatch, log
     with contextlib.ExitStack() as stack:
         if plan.job.recovery.check_nodes:
             order = replace(order, run_dir=str(status.run_dir), gpus=plan.job.resources.gpus_per_node)
-        if plan.job.recovery.check_nodes and len(allocation.nodes) > 1:
+        # After `salloc` the supervisor may be on a login node, where it can't listen in the first node's place.
+        is_on_the_first_node = os.environ.get("SLURMD_NODENAME") == allocation.nodes[0]
+        if plan.job.recovery.check_nodes and len(allocation.nodes) > 1 and is_on_the_first_node:
             port = stack.enter_context(_listening())
             order = replace(order, master_address=allocation.master_address(site.master_addr), master_port=port)
         argv = [*own_python(in_workdir=True), "-m", "clusterrun.worker.node_check"]
@@ -115,14 +118,16 @@ def _listening() -> Iterator[int]:
 
 
 def _await(tasks: Tasks, log: Path, watch: AllocationWatch, seconds: float) -> Diagnosis | None:
-    """The time counts only once a node has been heard from: until then `srun` may be sitting out an outage."""
-    give_up = math.inf
+    """The `seconds` count from a node's first word. Until then `srun` may be sitting out an outage."""
+    give_up = time.monotonic() + _FIRST_WORD_SECONDS
+    has_begun = False
     while tasks.poll() is None and time.monotonic() < give_up:
         if interruption := watch.interruption():
             if interruption.cause is Cause.TIME_LIMIT:
                 return replace(interruption, summary="the check of the nodes did not end within the time limit")
             return interruption
-        if give_up == math.inf and node_checks.has_begun(_read(log)):
+        if not has_begun and node_checks.has_begun(_read(log)):
+            has_begun = True
             give_up = time.monotonic() + seconds
         time.sleep(_POLL_SECONDS)
     return None

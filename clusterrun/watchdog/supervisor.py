@@ -260,7 +260,7 @@ class Supervisor:
         with self._journal.locked() as status:
             situation = Situation(obstacle, Outcome(further=True), status.batch, allocation_serves=False)
             routes = decide(situation, self._policy).routes
-            if not (routes and lifecycle.can_outlast(status.life, obstacle)):
+            if not (routes and lifecycle.can_outlast(status.life, obstacle, in_own_job=status.in_own_job)):
                 self._journal.record(lifecycle.end_run(status.life, obstacle))
                 return
         Handover(self._journal, self._watch).run(routes)

@@ -89,13 +89,20 @@ REQUEUES = {  # the job's starts as (run, restarts, command), this start's comma
 @pytest.mark.parametrize("case", REQUEUES)
 def test_after_a_requeue(case):
     starts, command, expected = REQUEUES[case]
-    choice = after_a_requeue([Start(*start, {}) for start in starts], RUNS, 1, command)
+    choice = after_a_requeue([Start(*start, {}) for start in starts], RUNS, 1, command, {})
     assert choice.run is RUNS.get(expected)
 
 
 def test_a_changed_line_among_several_is_not_guessed_at():
     with pytest.raises(BadInput, match="--run-dir"):
-        after_a_requeue([Start("done", 0, "a", {}), Start("live", 0, "b", {})], RUNS, 1, "c")
+        after_a_requeue([Start("done", 0, "a", {}), Start("live", 0, "b", {})], RUNS, 1, "c", {})
+
+
+def test_a_loop_over_seeds_that_skips_the_finished_ones_finds_the_right_run():
+    starts = [Start("done", 0, "a", {"SEED": "1"}), Start("live", 0, "a", {"SEED": "2"})]
+    assert after_a_requeue(starts, RUNS, 1, "a", {"SEED": "2"}).run is RUNS["live"]
+    assert after_a_requeue([*starts, Start("live", 1, "a", {"SEED": "2"})], RUNS, 1, "a", {"SEED": "3"}).run is None
+    assert after_a_requeue(starts[1:], RUNS, 1, "a", {"SEED": "3"}).changed_variables == ("SEED",)
 
 
 @pytest.mark.parametrize("earlier", RUNS)

@@ -15,7 +15,18 @@ from clusterrun.records.causes import Cause, Remedy
 from clusterrun.records.decisions import Complete, Restart, Route, Stop
 from clusterrun.records.phase import PhaseName
 from clusterrun.records.state import State
-from clusterrun.rules.lifecycle import TRANSITIONS, Claim, Life, LifeState, NotAllowed, advance, check, claim, end_run
+from clusterrun.rules.lifecycle import (
+    TRANSITIONS,
+    Claim,
+    Life,
+    LifeState,
+    NotAllowed,
+    advance,
+    can_outlast,
+    check,
+    claim,
+    end_run,
+)
 from clusterrun.runs.journal.encoding import decode, encode
 
 PACKAGE = Path(clusterrun.__file__).parent
@@ -105,6 +116,13 @@ def test_who_may_supervise(rule):
 def test_a_run_that_was_asked_to_cancel_ends_as_cancelled_whatever_else_ends_it():
     life = life_after("submitting submitted allocated started cancel")
     assert advance(life, end_run(life, KILLED)).state is LifeState.CANCELLED
+
+
+def test_a_run_that_its_own_script_starts_too_late_gets_one_more_allocation():
+    too_late = Diagnosis(Cause.TIME_LIMIT, "")
+    first = life_after("submitting submitted allocated")
+    assert can_outlast(first, too_late, in_own_job=True) and not can_outlast(first, too_late)
+    assert not can_outlast(life_after("submitting submitted allocated requeued reallocated"), too_late, in_own_job=True)
 
 
 def test_nothing_but_the_state_machine_makes_an_ending():

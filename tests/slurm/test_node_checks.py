@@ -40,6 +40,7 @@ def test_a_healthy_allocation_is_checked_once_and_in_silence(slurm, user):
     status = run.finish("completed")
     assert (len(status["attempts"]), status["node_faults"], len(checks(run))) == (2, [], 1)
     assert sorted((user.folder / "checked").read_text().split()) == [FIRST, SECOND, THIRD]
+    assert run.dir.node_check_log.read_text().count("begins network") == 3
     assert "check" not in user.cli("logs", run.path, "--job").stdout
 
 

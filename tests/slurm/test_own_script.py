@@ -64,6 +64,58 @@ def test_a_job_with_a_gpu_for_each_task(slurm, user):
     assert sorted(env["RANK"] for env in environments(own.output())) == list("0123"), own.output()
 
 
+TELLS_ITS_GPUS = "sh -c 'echo $SLURM_PROCID=$CUDA_VISIBLE_DEVICES >> seen-$0'"
+
+
+@pytest.mark.parametrize(
+    "directives",
+    [
+        "--nodes=2 --gpus=8 --ntasks-per-node=4",
+        "--nodes=1 --gpus=4 --ntasks-per-gpu=1",
+        "--nodes=2 --gpus-per-node=4 --ntasks-per-node=4 --gpu-bind=map_gpu:3,2,1,0",
+        "--nodes=2 --gpus-per-task=1 --ntasks-per-node=4",
+    ],
+)
+def test_ranks_see_the_gpus_that_they_would_under_srun_and_a_phase_all_of_its_nodes(slurm, user, directives):
+    after = "'after=[echo $CUDA_VISIBLE_DEVICES > seen-after]'"
+    lines = f"srun {TELLS_ITS_GPUS} srun", f"clusterrun run {after} -- {TELLS_ITS_GPUS} run"
+    own = script(slurm, user, *lines, directives=directives)
+    own.submit()
+    own.await_end()
+    own.runs()[0].finish("completed")
+    seen = {who: sorted((user.folder / f"seen-{who}").read_text().split()) for who in ("srun", "run", "after")}
+    assert (seen["run"], seen["after"]) == (seen["srun"], ["0,1,2,3"])
+
+
+def test_from_a_login_nodes_salloc_the_ranks_get_the_gpus_of_whole_nodes(slurm, user):
+    salloc = ["bash", SCRIPT, "exec", slurm.folder, "salloc", "--nodes=2", "--exclusive"]
+    subprocess.run([*salloc, "bash", "-c", f"clusterrun run -- {TELLS_ITS_GPUS} run"], cwd=user.folder, check=True)
+    assert sorted((user.folder / "seen-run").read_text().split()) == [f"{rank}=0,1,2,3" for rank in range(8)]
+    assert "begins network" not in runs_of(user)[0].dir.node_check_log.read_text()
+
+
+def test_a_warning_signal_to_the_steps_ends_no_phase(slurm, user):
+    own = script(slurm, user, "clusterrun run 'after=[touch began; until test -e finish; do sleep 0.1; done]' -- true")
+    own.submit()
+    until((user.folder / "began").exists)
+    slurm.run("scancel", "--signal=USR1", "1")
+    finish(user)
+    own.await_end()
+    own.runs()[0].finish("completed")
+
+
+def test_a_requeue_does_not_revive_a_run_that_has_failed(slurm, user):
+    own = script(slurm, user, "clusterrun run -- false", REPORT, f"clusterrun run -- {STEADY}")
+    own.submit()
+    second = own.await_run(2)
+    second.await_steps()
+    slurm.run("scontrol", "requeue", "1")
+    second.await_steps(attempt=2)
+    finish(user)
+    own.await_end()
+    assert len(own.runs()[0].finish("failed")["attempts"]) == 1 and own.output().count("after status 1") == 2
+
+
 def test_nodes_that_differ_are_refused(slurm, user):
     own = script(slurm, user, "clusterrun run -- true", directives="--nodes=2 --ntasks=3 --gpus-per-task=1")
     own.submit()

@@ -50,6 +50,8 @@ _FOR_EVERY_STEP = (
     "--wait=0",
     "--immediate=5",  # an srun that waits through an outage goes on waiting for minutes after it
 )
+# A user's own script may have `--signal`, which goes to every step and would end these. The workers have handlers.
+_DEAF_TO_WARNINGS = ("/bin/sh", "-c", 'trap "" USR1 USR2; exec "$@"', "sh")
 
 
 class SlurmAllocation:
@@ -95,7 +97,7 @@ class SlurmAllocation:
         gpus = self._gpus_of_a_node
         srun = [*self._srun(1), *gpus.options(os.environ), "--label"]
         env = gpus.environment(env) | {PARTITION_VARIABLE: os.environ.get("SLURM_JOB_PARTITION", "")}
-        return _Srun([*srun, *argv], directed_to(self._remote, env), workdir, log)
+        return _Srun([*srun, *_DEAF_TO_WARNINGS, *argv], directed_to(self._remote, env), workdir, log)
 
     def start_on_first_node(self, argv: Sequence[str], env: Mapping[str, str], workdir: str, log: Path) -> Tasks:
         cpus = cpus_on_nodes(os.environ)[0]
@@ -104,7 +106,7 @@ class SlurmAllocation:
         srun = ["srun", *layout, f"--cpus-per-task={cpus}", *gpus.options(os.environ), *_FOR_EVERY_STEP]
         # With this, an `srun` among the user's lines doesn't wait for ever for the CPUs that this step holds.
         overlapping = without_task_layout(gpus.environment(env)) | {"SLURM_OVERLAP": "1"}
-        return _Srun([*srun, *argv], directed_to(self._remote, overlapping), workdir, log)
+        return _Srun([*srun, *_DEAF_TO_WARNINGS, *argv], directed_to(self._remote, overlapping), workdir, log)
 
     def left_running(self, log: Path) -> Tasks:
         return Orphans(log, psutil.Process.terminate)  # srun passes that on as SIGKILL

@@ -30,7 +30,8 @@ class OwnJob:
     can_requeue: bool
     array_index: str = ""
     qos: str = ""
-    asked_for_gpus: bool = True  # a job may also hold them by having whole nodes
+    asked_for_gpus_by_node: bool = True  # and not by job or task, or by having whole nodes
+    gpu_binding: str = ""  # as for --gpu-bind
     gpus_per_task: str = ""  # as the job asked, such as a100:1
 
 
@@ -78,9 +79,16 @@ def parse_job(listing: str, env: Mapping[str, str], cluster: str | None) -> OwnJ
         can_requeue=is_batch and field("Requeue") == "1",
         array_index=env.get("SLURM_ARRAY_TASK_ID", ""),
         qos=field("QOS"),
-        asked_for_gpus=bool(re.search(r"(?<!\S)TresPer\w+=\S*gpu", details)),
+        asked_for_gpus_by_node=set(re.findall(r"(?<!\S)TresPer(\w+)=\S*gpu", details)) == {"Node"},
+        gpu_binding=_gpu_binding(env),
         gpus_per_task=env.get("SLURM_GPUS_PER_TASK", ""),
     )
+
+
+def _gpu_binding(env: Mapping[str, str]) -> str:
+    if binding := env.get("SLURM_GPU_BIND") or env.get("SLURM_TRES_BIND", "").partition("gpu:")[2]:
+        return binding
+    return f"single:{env['SLURM_NTASKS_PER_GPU']}" if "SLURM_NTASKS_PER_GPU" in env else ""
 
 
 def _gpus_in(gres: str) -> int:

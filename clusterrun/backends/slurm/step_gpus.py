@@ -16,6 +16,7 @@ from clusterrun.spec.sbatch.options import full_name
 
 # srun takes each of these as an option. From 23.11, --gpus-per-task implies the two that begin with SLURM_TRES.
 _BY_TASK = ("SLURM_GPUS_PER_TASK", "SLURM_TRES_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND")
+_BY_JOB = ("SLURM_GPUS", "SLURM_GPUS_PER_SOCKET")
 _BINDINGS = ("gpu-bind", "tres-bind")
 _REQUESTS = ("gres", "gpus", "gpus-per-node", "gpus-per-socket", "gpus-per-task", "tres-per-task")
 
@@ -35,7 +36,9 @@ class StepGpus:
 
     def environment(self, env: Mapping[str, str]) -> dict[str, str]:
         """`env`, without the variables that would contradict the options."""
-        dropped = _BY_TASK if self.per_node and not self.keeps_binding else ()
+        if not self.per_node:
+            return dict(env)
+        dropped = _BY_JOB if self.keeps_binding else (*_BY_JOB, *_BY_TASK)
         return {name: value for name, value in env.items() if name not in dropped}
 
 

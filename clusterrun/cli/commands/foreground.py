@@ -95,7 +95,7 @@ def _run_inside(own: OwnJob, plan: Plan, run_dir: Path | None, overrides: Sequen
     signal.signal(signal.SIGINT, canceller.on_signal)
     for number in (signal.SIGUSR1, signal.SIGUSR2):  # from the script's `--signal`; the supervisor times the limit
         signal.signal(number, lambda *_: None)
-    guest = Guest(status, plan.job.tasks_per_node)
+    guest = Guest(status, own, plan.job.tasks_per_node)
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: guest.terminate())
     status = _pass_on(guest.follow(), relay)

@@ -9,6 +9,7 @@ import subprocess
 import time
 from collections.abc import Iterator
 
+from clusterrun.backends.slurm.own_job import OwnJob
 from clusterrun.backends.slurm.task_layout import divided_among
 from clusterrun.control.reconcile import record_end, why_script_ended
 from clusterrun.probe.slot import CHANNEL_VARIABLE
@@ -24,13 +25,17 @@ _OF_AN_ENCLOSING_STEP = ("SLURM_CPU_BIND", "SLURM_MEM_BIND")  # as in `srun --pt
 
 
 class Guest:
-    def __init__(self, status: RunStatus, tasks_per_node: int) -> None:
+    def __init__(self, status: RunStatus, own: OwnJob, tasks_per_node: int) -> None:
         run = RunDir(status.run_dir)
         self._journal = Journal(run)
         self._told_to_end = False
         env = {k: v for k, v in os.environ.items() if k != CHANNEL_VARIABLE and not k.startswith(_OF_AN_ENCLOSING_STEP)}
         if "SLURM_STEP_ID" in env:
             env["SLURM_OVERLAP"] = "1"  # or the workers would wait for the CPUs of the user's shell
+        if any(own.gpus):
+            env.setdefault("SLURM_GPUS_ON_NODE", str(min(own.gpus)))  # a shell on the login node has none
+        if env.pop("SLURM_NTASKS_PER_GPU", None):  # srun refuses it beside a number of tasks for each node
+            env["SLURM_GPU_BIND"] = own.gpu_binding
         with run.job_log(status.job_id).open("ab") as log:
             self._process = subprocess.Popen(
                 ["bash", str(run.script)],

@@ -17,6 +17,7 @@ from clusterrun.errors import BadInput
 from clusterrun.records import events
 from clusterrun.records.state import State
 from clusterrun.runs.journal.status import RunStatus
+from clusterrun.runs.journal.status_text import lost_its_allocation
 from clusterrun.runs.journal.store import Journal
 from clusterrun.runs.layout import RunDir
 from clusterrun.runs.plans import read_plan
@@ -38,7 +39,7 @@ def join(own: OwnJob, plan: Plan, run_dir: Path | None, overrides: Sequence[str]
     variables = memory.variables_of(plan)
     choice = _in_folder(run_dir) if run_dir else _recall(own, fingerprint, variables)
     if choice.run:
-        joined = _go_on(Journal(RunDir(choice.run.run_dir)), own, plan)
+        joined = _go_on(Journal(RunDir(choice.run.run_dir)), own, plan, choice.changed_variables)
     else:
         submission = preparing.prepare(plan, run_dir, overrides)
         starting.start(submission, functools.partial(_journal_the_job, own))
@@ -55,7 +56,8 @@ def _in_folder(run_dir: Path) -> choosing.Choice:
 
 def _recall(own: OwnJob, fingerprint: str, variables: dict[str, str]) -> choosing.Choice:
     starts = memory.starts_in_job(own) if own.restarts else []
-    choice = choosing.after_a_requeue(starts, _by_folder(map(read_status, _folders(starts))), own.restarts, fingerprint)
+    statuses = _by_folder(map(read_status, _folders(starts)))
+    choice = choosing.after_a_requeue(starts, statuses, own.restarts, fingerprint, variables)
     if choice.run:
         return choice
     alike = memory.starts_like(fingerprint)[-_MOST_RECALLED:]
@@ -72,21 +74,22 @@ def _by_folder(statuses: Iterable[RunStatus]) -> dict[str, RunStatus]:
     return {str(each.run_dir): each for each in statuses if each.state is not State.UNKNOWN}
 
 
-def _go_on(journal: Journal, own: OwnJob, plan: Plan) -> Joined:
+def _go_on(journal: Journal, own: OwnJob, plan: Plan, changed_variables: Sequence[str]) -> Joined:
     with journal.locked():
         status = journal.status()
         changes = list(_changes(read_plan(journal.run), plan))
+        other_values = [f"another ${name}" for name in changed_variables]
         is_requeued = status.job_id == own.id and own.restarts > 0
         warnings: tuple[str, ...] = ()
         if status.state is State.COMPLETED:
             if changes and not is_requeued:
                 raise BadInput(f"{status.run_dir} holds a completed run of another job. Choose another --run-dir.")
-        elif status.state is State.CANCELLED and is_requeued:
-            pass  # a person's word outlasts the script's restart
+        elif status.state.final and is_requeued and not lost_its_allocation(status):
+            pass  # nobody has asked for it again: SLURM has only restarted the script
         elif status.state.final:
             warnings = resuming.resume_with(journal, plan, changes, functools.partial(_journal_the_job, own))
         elif is_requeued and not (status.life.holder and status.life.holder.restarts == own.restarts):
-            warnings = _take_up_after_requeue(journal, status, plan, changes)
+            warnings = _take_up_after_requeue(journal, status, plan, [*changes, *other_values])
         else:
             raise BadInput(f"{status.id} is {status.state} already, in {status.run_dir}. Choose another --run-dir.")
         return Joined(journal.status(), is_new=False, warnings=warnings)

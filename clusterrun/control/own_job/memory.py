@@ -21,8 +21,8 @@ from clusterrun.spec.plan import Plan
 
 # What changes from one job to the next without the user's doing.
 _OF_THE_JOB = re.compile(
-    r"(SLURMD?|SRUN|SBATCH|CLUSTERRUN|MASTER|SSH|XDG)_.*|.*_VISIBLE_DEVICES|.*TMP.*|.*HOST.*|.*PORT|PATH|(OLD)?PWD|_"
-    r"|SHLVL|TERM|DISPLAY|COLUMNS|LINES"
+    r"(SLURMD?|SRUN|SBATCH|CLUSTERRUN|SSH|XDG)_.*|MASTER_ADDR|.*_VISIBLE_DEVICES|(.*_)?(TMP|TMPDIR|HOST|HOSTNAME|PORT)"
+    r"|PATH|(OLD)?PWD|_|SHLVL|TERM|DISPLAY|COLUMNS|LINES"
 )
 
 

@@ -115,7 +115,7 @@ def _as_a_guest(cluster: Cluster, own: OwnJob) -> Cluster:
     possible = ("relaunch", "requeue") if own.can_requeue else ("relaunch",)
     routes = tuple(route for route in entry.policy.routes if route in possible)
     kept["policy"] = entry.policy.model_copy(update={"routes": routes})
-    if own.gpus_per_task or not own.asked_for_gpus:
+    if own.gpus_per_task or own.gpu_binding or not own.asked_for_gpus_by_node:
         kept["gpu_request"] = "none"  # the job's request is of no use to our steps, which must make their own
     partition = Partition().model_copy(update=kept | {"slurm_partition": own.partition})
     return cluster.model_copy(update={"partitions": {own.partition: partition}})
@@ -131,11 +131,15 @@ def _entry_of(cluster: Cluster, own: OwnJob) -> Partition:
 
 
 def _with_the_scripts_binding(plan: Plan, own: OwnJob) -> Plan:
-    """Ranks that are the job's own tasks keep its --gpus-per-task: the program may rely on seeing only its own GPU."""
-    if not own.gpus_per_task or own.tasks != {plan.job.tasks_per_node}:
+    """Ranks that are the job's own tasks keep its binding: the program may rely on seeing only its own GPU."""
+    if own.tasks != {plan.job.tasks_per_node}:
         return plan
-    srun_args = (f"--gpus-per-task={own.gpus_per_task}", *plan.site.srun_args)
-    return plan.model_copy(update={"site": plan.site.model_copy(update={"srun_args": srun_args})})
+    site = plan.site
+    if own.gpus_per_task:
+        site = site.model_copy(update={"srun_args": (f"--gpus-per-task={own.gpus_per_task}", *site.srun_args)})
+    elif own.gpu_binding:
+        site = site.model_copy(update={"sbatch": {"gpu-bind": own.gpu_binding}})
+    return plan.model_copy(update={"site": site})
 
 
 def _warnings(own: OwnJob, written: Job, job: Job) -> list[str]:
