@@ -78,7 +78,7 @@ def test_orders_in_a_folder_that_took_the_place_of_ours_are_not_obeyed(user):
 
 
 def test_a_sweep_removes_only_private_folders_of_earlier_attempts(tmp_path, monkeypatch):
-    monkeypatch.setattr("clusterrun.worker.scratch._memory_folder", lambda: tmp_path)
+    monkeypatch.setattr("clusterrun.worker.scratch.memory_folder", lambda: tmp_path)
     kept = {"clusterrun-k-3-t-0": 0o700, "clusterrun-other-1-t-0": 0o700, "clusterrun-k-1-open-0": 0o777}
     for name, mode in (kept | {"clusterrun-k-2-t-0": 0o700, "data": 0o700, "clusterrun-k-x-t-0": 0o700}).items():
         (tmp_path / name).mkdir()

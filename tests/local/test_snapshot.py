@@ -212,7 +212,7 @@ def test_resume_takes_a_new_snapshot_unless_it_is_refused(user, monkeypatch):
         raise Refused("no")
 
     with monkeypatch.context() as patch, pytest.raises(clusterrun.BadInput):
-        patch.setattr("clusterrun.control.resuming.send", refuse)
+        patch.setattr("clusterrun.control.starting.send", refuse)
         clusterrun.resume(run.path)
     assert read_provenance(run.dir) == before
     assert not run.dir.code(2).path.exists()

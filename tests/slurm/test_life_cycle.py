@@ -52,8 +52,9 @@ def test_the_time_limit_is_asked_for_again_if_the_controller_was_down_at_the_sta
     until((user.folder / "began").exists)
     slurm.stop("slurmctld")
     (user.folder / "go").touch()
-    until(lambda: run.journal().attempts)  # by now the question has gone unanswered
+    until(run.dir.node_check_log.exists)  # by now the question has gone unanswered
     slurm.start("slurmctld")
+    until(lambda: run.journal().attempts)
     until(lambda: run.journal().attempts[0].ended_at)
     assert run.journal().attempts[0].diagnosis.summary == "the allocation's time limit is near"
     (user.folder / "finish").touch()

@@ -195,7 +195,9 @@ def test_after_preemption_each_line_of_the_script_finds_its_own_run(slurm, user)
 
     assert story(second.finish("completed")) == [("preempted", [], "restart"), DONE]
     assert len(own.runs()) == 2
-    assert (user.folder / "made").read_text().split() == ["first", "first", "last"]  # once for each of two ranks
+    made = (user.folder / "made").read_text().split()
+    # "first" comes from each of two ranks. SLURM 24.11 starts a preempted job once more after it has completed.
+    assert made in (["first", "first", "last"], ["first", "first", "last", "last"])
 
 
 def test_a_requeue_that_the_supervisor_does_not_live_to_see(slurm, user):
