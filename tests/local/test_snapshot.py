@@ -208,7 +208,7 @@ def test_resume_takes_a_new_snapshot_unless_it_is_refused(user, monkeypatch):
     write(user.folder, {"train.py": "print('mended')"})
     before = read_provenance(run.dir)
 
-    def refuse(*_):
+    def refuse(*_, **__):
         raise Refused("no")
 
     with monkeypatch.context() as patch, pytest.raises(clusterrun.BadInput):
