@@ -10,7 +10,7 @@ from benchmarks.workspace import workspace
 NAMES = (
     *("silent_oom", "hang", "crash"),
     *("beat", "probe", "loop", "frameworks", "footprint"),
-    *("commands", "usage_dir", "scale", "storage", "data_order", "simulation"),
+    *("commands", "usage_dir", "scale", "storage", "data_order", "simulation", "week"),
 )
 
 

@@ -1,6 +1,6 @@
 """A simulation of effective training time. The real rules notice each failure, name its cause and choose the route.
 
-Every duration below is an assumption. Two ranks stand for all: the culprit, and one that waits for it.
+Every duration below is an assumption.
 """
 
 from __future__ import annotations
@@ -9,38 +9,27 @@ import functools
 import itertools
 import random
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
+from benchmarks.real_rules import STEP_SECONDS, notice
 from benchmarks.results import Figure
-from clusterrun.probe.stacks.activity import GRADIENT_SYNC, Activity
-from clusterrun.records.attempt import Attempt, Diagnosis, Outcome
+from clusterrun.records.attempt import Attempt, Outcome
 from clusterrun.records.batch import Batch
 from clusterrun.records.decisions import Action, Route
-from clusterrun.records.heartbeat import Heartbeat
-from clusterrun.rules.diagnosis.crashes import diagnose_crash
-from clusterrun.rules.diagnosis.evidence import Evidence
-from clusterrun.rules.diagnosis.hangs import diagnose_hang
-from clusterrun.rules.diagnosis.log_text import examine
-from clusterrun.rules.diagnosis.signatures import Signatures
-from clusterrun.rules.recovery import Policy, Situation, decide
-from clusterrun.rules.stalls.deadlines import Deadlines, Timeouts
-from clusterrun.spec.job import WatchdogSection
+from clusterrun.rules import recovery as rules
 
 MINUTE, HOUR, DAY = 60, 3600, 86400
 RUN_SECONDS = 54 * DAY
 # Published by Meta: the first two for its research clusters, the last for Llama 3.
 SECONDS_BETWEEN_FAILURES = {8: 47.7 * DAY, 1024: 7.9 * HOUR, 16384: 54 * DAY / 419}
 SHARES = {"hang": 0.1, "hardware": 0.6, "network": 0.3}
-LAST_WORDS = {"hardware": "CUDA error: uncorrectable ECC error encountered", "network": "ncclSystemError"}
 
-STEP_SECONDS = 5
-PASS_SECONDS = 3  # between two readings of the heartbeats
 SAVE_EVERY_SECONDS, SAVE_SECONDS = 15 * MINUTE, 30
 STARTUP_SECONDS = 3 * MINUTE
 QUEUE_SECONDS = 5 * MINUTE
 FIXED_TIMEOUT_SECONDS = 10 * MINUTE
-RULES = Policy(max_attempts=10_000)  # the default would end the larger runs
+RULES = rules.Policy(max_attempts=10_000)  # the default would end the larger runs
 BATCH = Batch(None, 1)  # none of these failures is about memory
 
 
@@ -60,7 +49,7 @@ def fixed_timeout(kind: str, _further: bool, _earlier: list[Attempt]) -> Recover
 def watchdog(kind: str, further: bool, earlier: list[Attempt], *, rescues: bool) -> Recovery:
     seconds, diagnosis = notice(kind)
     outcome = Outcome(steps=int(further), further=further)
-    decision = decide(Situation(diagnosis, outcome, BATCH, earlier), RULES)
+    decision = rules.decide(rules.Situation(diagnosis, outcome, BATCH, earlier), RULES)
     earlier.append(
         Attempt(len(earlier) + 1, None, BATCH, (), 0, diagnosis=diagnosis, outcome=outcome, decision=decision)
     )
@@ -68,30 +57,6 @@ def watchdog(kind: str, further: bool, earlier: list[Attempt], *, rescues: bool)
         return Recovery(RUN_SECONDS)
     queued = decision.routes[0] is not Route.RELAUNCH
     return Recovery(seconds + SAVE_SECONDS * rescues + QUEUE_SECONDS * queued, keeps_unsaved_steps=rescues)
-
-
-@functools.cache
-def notice(kind: str) -> tuple[float, Diagnosis]:
-    """How long the rules take, at their default settings, and what they find."""
-    culprit = Heartbeat(0, 0, "node-0", activity=Activity.FORWARD, started=True)
-    victim = Heartbeat(1, 1, "node-1", activity=Activity.BACKWARD, call=GRADIENT_SYNC, started=True)
-    if kind != "hang":
-        dead = replace(culprit, activity=Activity.EXITED, exit_code=1)
-        diagnosis = diagnose_crash(Evidence([dead, victim], {0: examine([LAST_WORDS[kind]], Signatures())}))
-        assert diagnosis
-        return 2 * PASS_SECONDS, diagnosis  # one to see it, and one for the roll call
-    defaults = WatchdogSection()
-    timeouts = Timeouts(defaults.step_timeout, defaults.pause_timeout, defaults.startup_timeout, defaults.busy_timeout)
-    deadlines, roll_call, hangs_at = Deadlines(timeouts, tasks=2, now=0), 0, 100 * STEP_SECONDS
-    for tick in itertools.count(1):
-        now = tick * PASS_SECONDS
-        steps = min(now, hangs_at) // STEP_SECONDS
-        ranks = [replace(r, tick=tick, steps=steps, progress=steps, roll_call=roll_call) for r in (culprit, victim)]
-        verdict = deadlines.observe(now, ranks)
-        if verdict.hung:
-            return now - hangs_at, diagnose_hang(Evidence(ranks), verdict.limit.name)
-        roll_call = verdict.roll_call
-    raise AssertionError
 
 
 def effective_percent(policy: Policy, gpus: int, seed: int) -> float:
