@@ -1,4 +1,4 @@
-"""The commands of a login node: `--help`, `status` over 1,000 runs, and whether any imports torch."""
+"""The commands of a login node: `--help`, `status` over many runs, and whether any imports torch."""
 
 from __future__ import annotations
 
@@ -9,17 +9,20 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from unittest import mock
 
 from benchmarks import peers
 from benchmarks.results import Figure, ratio
-from benchmarks.workspace import complete, submit
+from benchmarks.workspace import complete, program, submit
 from clusterrun.runs import registry
 from clusterrun.runs.files import append_line
 from clusterrun.runs.journal.status import RunStatus
 from clusterrun.runs.layout import RunDir
 
 CLUSTERRUN = str(Path(sys.executable).with_name("clusterrun"))
-RUNS, STILL_RUNNING = 1000, 100
+STILL_RUNNING = 100
+MOST_SECONDS = {1000: 1, 10_000: 2}  # for `status`, by the number of runs
+MOST_MEBIBYTES = 100
 KILLED_ONCE = ["bash", "-c", '[ "$CLUSTERRUN_ATTEMPT" != 1 ] || kill -9 $$']
 
 
@@ -36,16 +39,32 @@ def measure(folder: Path, repeats: int) -> Iterator[Figure]:
     guilty = [" ".join(command[:2]) for command in commands if _imports_torch(command, folder)]
     yield Figure("Commands that import torch", f"{len(commands)} tried", [len(guilty)], "", 0, ", ".join(guilty))
 
-    calls = _stage_runs(folder, model)
-    timings, counts = [], []
-    for _ in range(3 * repeats):
-        calls.write_text("")
-        timings.append(_seconds([CLUSTERRUN, "status"]))
-        counts.append(len(calls.read_text()))
+    for runs in MOST_SECONDS:
+        with mock.patch.dict(os.environ):
+            yield from _status_over(runs, folder / str(runs), model, 3 * repeats)
+
+
+def _status_over(runs: int, folder: Path, model: RunStatus, repeats: int) -> Iterator[Figure]:
+    what = f"status over {runs:,} runs"
+    calls = _stage_runs(folder, model, runs)
+    counts = []
+    for form, argv in (("table", [CLUSTERRUN, "status"]), ("json", [CLUSTERRUN, "status", "--json"])):
+        timings = []
+        for _ in range(repeats):
+            calls.write_text("")
+            timings.append(_seconds(argv))
+            counts.append(len(calls.read_text()))
+        yield Figure(what, f"{form}, time", timings, "s", at_most=MOST_SECONDS[runs])
+        yield Figure(what, f"{form}, memory", [_peak_mebibytes(argv)], "MiB", at_most=MOST_MEBIBYTES)
     if not all(counts):
         raise RuntimeError("status took the running runs for ended: the stand-in for squeue no longer fits")
-    yield Figure(f"status over {RUNS:,} runs", "time", timings, "s", at_most=1)
-    yield Figure(f"status over {RUNS:,} runs", "calls to SLURM", counts, "", at_most=1)
+    yield Figure(what, "calls to SLURM", counts, "", at_most=1)
+
+
+def _peak_mebibytes(argv: Sequence[str]) -> float:
+    """A process begins with its parent's peak, so a small one starts the command."""
+    done = subprocess.run(program("peak_memory", *argv), check=True, capture_output=True, text=True)
+    return int(done.stdout) / 1024
 
 
 def _seconds(argv: Sequence[str]) -> float:
@@ -71,12 +90,12 @@ def _imports_torch(command: list[str], folder: Path) -> bool:
     return bool(re.search(r"\| +torch$", subprocess.run(argv, cwd=folder, capture_output=True, text=True).stderr, re.M))
 
 
-def _stage_runs(folder: Path, model: RunStatus) -> Path:
+def _stage_runs(folder: Path, model: RunStatus, runs: int) -> Path:
     """Copies of a real journal, as SLURM runs. A script stands in for `squeue`; it marks each call in the file."""
     os.environ["CLUSTERRUN_HOME"] = str(folder / "crowded")
     queue, calls, squeue = [], folder / "calls", folder / "bin" / "squeue"
-    for number in range(1, RUNS + 1):
-        run, running = RunDir(folder / "copies" / str(number)), number > RUNS - STILL_RUNNING
+    for number in range(1, runs + 1):
+        run, running = RunDir(folder / "copies" / str(number)), number > runs - STILL_RUNNING
         run.path.mkdir(parents=True)
         changes = {"id": f"run-{number}", "local": False, "job_id": str(number)}
         for event in model.events[:-1] if running else model.events:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from clusterrun.control import following
 from clusterrun.control.lookup import read_status
-from clusterrun.control.reconcile import current_statuses
+from clusterrun.control.reconcile import current_statuses, each_current_status
 from clusterrun.control.sweeps import combinations
 from clusterrun.errors import BadInput
 from clusterrun.notify.sender import tell_of_unattended_end
@@ -132,9 +132,14 @@ def statuses(runs: Sequence[Run] | AnyPath | None = None) -> list[RunStatus]:
         runs = recorded(runs)
     if runs is not None:
         return [_filled_in(each) for each in current_statuses(map(_find, runs))]
-    found = current_statuses(registry.all_runs(lost_too=True).values())
-    listed = [each for each in found if not each.deleted]
-    return sorted(map(_filled_in, listed), key=lambda each: each.created_at)
+    return sorted(each_status(), key=lambda each: each.place_in_a_list)
+
+
+def each_status() -> Iterator[RunStatus]:
+    """Of all your runs, in no order. For a caller that can't hold thousands of journals in memory."""
+    for each in each_current_status(registry.all_runs(lost_too=True).values()):
+        if not each.deleted:
+            yield _filled_in(each)
 
 
 def recorded(name: AnyPath) -> list[RunStatus]:

@@ -7,7 +7,7 @@ queue has no job for it, the command records the end itself.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from clusterrun.backends.base import Queue, QueuedJob
@@ -48,8 +48,22 @@ _ENDINGS_BY_STATE = {
 
 def current_statuses(runs: Iterable[RunDir]) -> list[RunStatus]:
     """With at most one call to each cluster."""
-    # Journals first: a queue that was read earlier would lack a job that has just been submitted.
-    statuses = [read_status(run) for run in runs]
+    return _checked_against_the_queue([read_status(run) for run in runs])
+
+
+def each_current_status(runs: Iterable[RunDir]) -> Iterator[RunStatus]:
+    """Like `current_statuses`, but in no order: a run that has ended is handed on at once, and need not be kept."""
+    unsettled = []
+    for status in map(read_status, runs):
+        if status.state.final:
+            yield status
+        else:
+            unsettled.append(status)
+    yield from _checked_against_the_queue(unsettled)
+
+
+def _checked_against_the_queue(statuses: Sequence[RunStatus]) -> list[RunStatus]:
+    """Every journal is read before this: a queue that was read earlier would lack a job that was just submitted."""
     queues = Queues()
     # A queue can be wrong, as seen from a container or under another path. Ending a live run would kill its program.
     alive = still_beating([RunDir(each.run_dir) for each in statuses if _is_supervised_but_unlisted(each, queues)])

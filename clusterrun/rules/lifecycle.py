@@ -15,7 +15,9 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from clusterrun.records import events
 from clusterrun.records.attempt import Diagnosis, Outcome
@@ -101,8 +103,9 @@ class NotAllowed(Exception):
     """The run's state does not allow this event."""
 
 
-@dataclass(frozen=True)
-class Life:
+class Life(Struct, frozen=True):
+    """A Struct, since most events make a new one, and a dataclass is slow to copy where thousands of runs are read."""
+
     state: LifeState = LifeState.NEW
     cancel_requested: bool = False  # by `clusterrun cancel`, which a live supervisor then carries out
     job_ids: tuple[str, ...] = ()

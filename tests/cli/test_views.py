@@ -136,6 +136,18 @@ def test_a_thousand_runs_cost_one_call_to_slurm(user, slurm, monkeypatch):
     assert len(json.loads(user.cli("status", "--json").stdout)) == 1000
 
 
+def test_the_list_of_all_runs_is_oldest_first_whether_or_not_they_have_ended(user):
+    order = ["paper-c", "paper-a", "paper-d", "paper-b"]  # of submission, and not of the alphabet
+    for index, run_id in enumerate(order):
+        run = paper_run(user.folder, run_id, ended=index % 2 == 1, steps=5)
+        created, *rest = run.journal.read_text().splitlines(keepends=True)
+        run.journal.write_text("".join([json.dumps(json.loads(created) | {"time": 100 + index}) + "\n", *rest]))
+
+    assert [line.split()[0] for line in user.cli("status").stdout.splitlines()[1:]] == order
+    assert [run["id"] for run in json.loads(user.cli("status", "--json").stdout)] == order
+    assert [run.id for run in api.statuses()] == order
+
+
 GLANCES = {
     "to the last step": (
         {"steps": 100, "position": 400, "total_position": 1000, "steps_per_second": 2.0},

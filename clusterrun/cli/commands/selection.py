@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from clusterrun import api
 from clusterrun.cli.views import run_table, run_view
 from clusterrun.runs.journal.status import RunStatus
+
+Shown = TypeVar("Shown")
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,34 @@ class Selection:
         return run_table.table(self.runs, in_full=in_full) if self.is_group else run_view.details(self.runs[0])
 
     def as_json(self) -> str:
-        if self.is_group:  # a run to a line: indenting a thousand takes longer than reading them
-            return "[" + ",\n ".join(json.dumps(run.as_json()) for run in self.runs) + "]"
+        if self.is_group:
+            return "".join(_json_list(map(_json_line, self.runs)))
         return json.dumps(run_view.as_json(self.runs[0]), indent=2)
+
+
+def print_all_runs(*, as_json: bool, in_full: bool) -> None:
+    """Prints what a Selection of all the user's runs would, and keeps no more of each run than is printed."""
+    if as_json:
+        sys.stdout.writelines(_json_list(_of_all_runs(_json_line)))
+        print()
+    else:
+        print(run_table.table_of_rows(_of_all_runs(run_table.row), in_full=in_full))
+
+
+def _of_all_runs(view: Callable[[RunStatus], Shown]) -> list[Shown]:
+    """The view of each run, oldest first."""
+    placed = [(run.place_in_a_list, view(run)) for run in api.each_status()]
+    placed.sort(key=lambda pair: pair[0])
+    return [shown for _, shown in placed]
+
+
+def _json_line(run: RunStatus) -> str:
+    """A list has one line for each run: indenting a thousand takes longer than reading them."""
+    return json.dumps(run.as_json())
+
+
+def _json_list(lines: Iterable[str]) -> Iterator[str]:
+    yield "["
+    for index, line in enumerate(lines):
+        yield f",\n {line}" if index else line
+    yield "]"

@@ -24,8 +24,11 @@ def status(
     """Show how runs are doing."""
     from clusterrun import api
     from clusterrun.cli.commands import watching
-    from clusterrun.cli.commands.selection import Selection
+    from clusterrun.cli.commands.selection import Selection, print_all_runs
 
+    if run is None and not watch:
+        print_all_runs(as_json=as_json, in_full=show_all)
+        return
     selection = Selection(api.statuses(), is_group=True) if run is None else Selection.named(run).refreshed()
     if watch:
         selection = watching.watch(selection, as_json=as_json)

@@ -59,6 +59,11 @@ class RunStatus:
     deleted: bool = False  # and the queue has no job for it
 
     @property
+    def place_in_a_list(self) -> tuple[float, str]:
+        """A key that sorts the oldest run first."""
+        return self.created_at, self.id
+
+    @property
     def submitting(self) -> bool:
         return self.life.state is LifeState.SUBMITTING
 
