@@ -19,7 +19,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 # One or a few: make bench ONLY="crash scale"
-bench: $(VENV)/.audio
+bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(ONLY)
 
 soak: $(VENV)/.audio

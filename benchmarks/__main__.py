@@ -8,7 +8,7 @@ from benchmarks import results
 from benchmarks.workspace import workspace
 
 NAMES = (
-    *("silent_oom", "hang", "crash"),
+    *("silent_oom", "hang", "framework_hang", "planned_stops", "crash"),
     *("beat", "probe", "loop", "frameworks", "footprint"),
     *("commands", "usage_dir", "scale", "storage", "data_order", "simulation", "week"),
 )

@@ -25,13 +25,19 @@ class Scenario:
     save_every: int
     timeout: float | None = None
     faults: int = 1
+    quick_steps: int = 0  # the first so many take no time
 
 
 @dataclass(frozen=True)
 class Event:
-    name: str  # began, step or fault
+    name: str  # began, forward, step or fault
     step: int
     time: float
+
+
+def read_events(folder: Path) -> list[Event]:
+    whole_lines = (folder / "events.jsonl").read_text().split("\n")[:-1]
+    return [Event(*json.loads(line)) for line in whole_lines]
 
 
 class Trial:
@@ -77,6 +83,15 @@ class Trial:
         seconds = self._until_step(self._scenario.steps * (self._number + 1))
         return seconds and seconds - self._scenario.step_seconds
 
+    def time_lost_but_for_startup(self) -> float | None:
+        """The start-up runs from the restarted program's first line to its first forward pass."""
+        lost, started = self.time_lost(), self.before_program_starts()
+        if lost is None or started is None:
+            return None
+        fault, *later = self._since_fault()
+        first_forward = next(event.time for event in later if event.name == "forward") - fault.time
+        return lost - (first_forward - started)
+
     def _until_step(self, number: int) -> float | None:
         events = self._since_fault()
         return next((e.time - events[0].time for e in events if e.name == "step" and e.step >= number), None)
@@ -92,7 +107,7 @@ class Trial:
         return [fault, *(event for event in events if event.time >= restart)]
 
     def _events(self) -> list[Event]:
-        return [Event(*json.loads(line)) for line in (self._folder / "events.jsonl").read_text().split("\n")[:-1]]
+        return read_events(self._folder)
 
 
 def values(trials: Iterable[Trial], figure: Callable[[Trial], float | None]) -> dict[Tool, list[float | None]]:

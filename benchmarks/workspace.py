@@ -38,6 +38,7 @@ def workspace() -> Iterator[Path]:
         "CLUSTERRUN_HOME": str(folder / "home"),
         "CLUSTERRUN_CLUSTER": str(folder / "cluster.yaml"),
         "SLURM_CONF": str(folder / "slurm.conf"),
+        "HF_HUB_OFFLINE": "1",
         "OMP_NUM_THREADS": "1",
         "GLOO_SOCKET_IFNAME": "lo",
     }
@@ -56,12 +57,15 @@ def program(name: str, *arguments: object) -> list[str]:
     return [sys.executable, str(PROGRAMS / f"{name}.py"), *map(str, arguments)]
 
 
-def submit(folder: Path, command: list[str], *, ranks: int = 2, **job: Any) -> RunDir:
-    """The program works in `folder`."""
+def submit(
+    folder: Path, command: list[str], *, ranks: int = 2, slurm: dict[str, str] | None = None, **job: Any
+) -> RunDir:
+    """The program works in `folder`. With `slurm`, which holds further resources, the run is not a local one."""
     folder.mkdir(parents=True, exist_ok=True)
     job_file = folder / "job.yaml"
-    job_file.write_text(yaml.safe_dump({"command": command, "resources": {"tasks_per_node": ranks}, **job}))
-    return RunDir(clusterrun.submit(job_file, local=True, run_dir=folder / "run").run_dir)
+    resources = {"tasks_per_node": ranks, **(slurm or {})}
+    job_file.write_text(yaml.safe_dump({"command": command, "resources": resources, **job}))
+    return RunDir(clusterrun.submit(job_file, local=slurm is None, run_dir=folder / "run").run_dir)
 
 
 def complete(run: RunDir, seconds: float = 1200) -> clusterrun.RunStatus:

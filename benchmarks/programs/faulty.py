@@ -19,7 +19,8 @@ class Faulty(torch.nn.Linear):
     def forward(self, x: torch.Tensor, step: int, micro_batches: int) -> torch.Tensor:
         if step % events.SCENARIO["steps"] == 0 and events.RANK == 1 and not Path(f"fired-{step}").exists():
             _fire(step)
-        time.sleep(events.SCENARIO["step_seconds"] / micro_batches)
+        if step > events.SCENARIO["quick_steps"]:
+            time.sleep(events.SCENARIO["step_seconds"] / micro_batches)
         return super().forward(x).square().mean()
 
 

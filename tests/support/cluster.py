@@ -12,9 +12,13 @@ SCRIPT = Path(__file__).with_name("minislurm")
 HOW_TO_GET_IT = "needs SLURM: sudo apt-get install --no-install-recommends slurm-wlm munge"
 
 
-def require_slurm():
+def has_slurm():
     path = os.pathsep.join([*os.get_exec_path(), "/usr/sbin"])
-    if not all(shutil.which(name, path=path) for name in ("sbatch", "slurmctld", "slurmd", "munged")):
+    return all(shutil.which(name, path=path) for name in ("sbatch", "slurmctld", "slurmd", "munged"))
+
+
+def require_slurm():
+    if not has_slurm():
         (pytest.fail if os.environ.get("CI", "").lower() == "true" else pytest.skip)(HOW_TO_GET_IT)
 
 

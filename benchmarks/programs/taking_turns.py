@@ -1,8 +1,7 @@
-"""Makes many short fits of one M5, attached and not by turns, so that both meet the same machine."""
+"""Makes a short fit of M5 whenever a file says that its turn has come, and answers with the time of a step."""
 
-import json
+import itertools
 import os
-import statistics
 import sys
 import time
 from pathlib import Path
@@ -17,7 +16,6 @@ from clusterrun.jobs.words import find_words
 BATCH = int(sys.argv[2])
 UNTIMED_STEPS = 5  # in which DDP arranges its buckets, and the integration looks at the loss
 STEPS_A_FIT = UNTIMED_STEPS + 1 + 320 // BATCH
-PAIRS = 16
 
 corpus = find_words("bundled")
 clips = Clips(corpus.train, corpus.words, training=True)
@@ -90,17 +88,18 @@ def fit_with_trainer(model: Timed) -> None:
     transformers.Trainer(model, arguments, collate, SAMPLES).train()
 
 
-def milliseconds_a_step(attach: str) -> float:
-    os.environ["CLUSTERRUN_ATTACH"] = attach
+def milliseconds_a_step() -> float:
     begun_at.clear()
     globals()[f"fit_with_{sys.argv[1]}"](Timed())
     timed = begun_at[UNTIMED_STEPS:]
     return 1000 * (timed[-1] - timed[0]) / (len(timed) - 1)
 
 
-milliseconds_a_step("auto")
-pairs = [{attach: milliseconds_a_step(attach) for attach in ("auto", "none")[:: 1 - 2 * (n % 2)]} for n in range(PAIRS)]
-if os.environ["RANK"] == "0":
-    ratio = statistics.median(pair["auto"] / pair["none"] for pair in pairs)
-    result = {"none": statistics.median(pair["none"] for pair in pairs), "ratio": ratio}
-    Path("milliseconds.json").write_text(json.dumps(result))
+for turn in itertools.count():
+    while not Path(f"turn-{turn}").exists():
+        time.sleep(0.05)
+    milliseconds = milliseconds_a_step()
+    torch.distributed.barrier()
+    if os.environ["RANK"] == "0":
+        Path("partial").write_text(str(milliseconds))
+        Path("partial").replace(f"milliseconds-{turn}")
