@@ -9,7 +9,7 @@ from benchmarks.workspace import workspace
 
 NAMES = (
     *("silent_oom", "hang", "framework_hang", "planned_stops", "crash"),
-    *("beat", "probe", "loop", "frameworks", "footprint"),
+    *("beat", "probe", "loop", "attachment", "frameworks", "footprint"),
     *("commands", "usage_dir", "scale", "storage", "data_order", "simulation", "week"),
 )
 
