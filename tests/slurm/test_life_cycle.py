@@ -48,7 +48,8 @@ def test_a_run_that_was_found_cancelled_stays_so_and_its_program_ends(slurm, use
 
 
 def test_the_time_limit_is_asked_for_again_if_the_controller_was_down_at_the_start(slurm, user):
-    run = user.submit(**STEADY, resources={"time": "1m"}, setup=["touch began; until [ -e go ]; do sleep 0.1; done"])
+    # SLURM's commands take about 40 s to give up, which would leave a job of one minute no time to start.
+    run = user.submit(**STEADY, resources={"time": "2m"}, setup=["touch began; until [ -e go ]; do sleep 0.1; done"])
     until((user.folder / "began").exists)
     slurm.stop("slurmctld")
     (user.folder / "go").touch()
