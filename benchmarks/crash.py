@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from statistics import median
 
 from benchmarks import tools
 from benchmarks.cluster import HOW_TO_GET_IT, has_slurm, running_cluster
 from benchmarks.results import Figure, ratio
-from benchmarks.trial import Scenario, Trial, figures, recovered, values
+from benchmarks.trial import Scenario, Trial, figures, quickest, recovered, values
 
 WHAT = "Crash to the next step"
 TO_THE_START = "Crash to the program's new start"
@@ -53,5 +52,4 @@ def _crashes(folder: Path, tool: tools.Tool, faults: int) -> list[Trial]:
 
 def _of_torchrun(seconds: dict[tools.Tool, list[float | None]]) -> list[float]:
     """At the quicker of its two settings."""
-    settings = [recovered(each) for tool, each in seconds.items() if tool.name.startswith("torchrun")]
-    return min(filter(None, settings), key=median, default=[])
+    return quickest(each for tool, each in seconds.items() if tool.name.startswith("torchrun"))

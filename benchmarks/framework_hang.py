@@ -5,12 +5,11 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from statistics import median
 
 from benchmarks import tools
 from benchmarks.frameworks import FRAMEWORKS
 from benchmarks.results import Figure, ratio
-from benchmarks.trial import Scenario, Trial, figures, recovered, values
+from benchmarks.trial import Scenario, Trial, figures, quickest, recovered, values
 
 TIMEOUT_SECONDS = 3
 STEPS_AN_EPOCH = 240
@@ -60,8 +59,7 @@ def _until_restarted(folder: Path, compared: Sequence[tools.Tool]) -> list[Trial
 def _figures(what: str, trials: Sequence[Trial], ours: tools.Tool) -> Iterator[Figure]:
     lost = values(trials, Trial.time_lost)
     yield from figures(what, lost)
-    of_peers = [recovered(seconds) for tool, seconds in lost.items() if tool is not ours]
-    best = min(filter(None, of_peers), key=median, default=[])
+    best = quickest(seconds for tool, seconds in lost.items() if tool is not ours)
     yield ratio(what, "clusterrun / best peer", recovered(lost[ours]), best, 0.25)
     less_startup = recovered(values(trials, Trial.time_lost_but_for_startup)[ours])
     yield Figure(what, "clusterrun, less the start-up", less_startup, "s", at_most=TIMEOUT_SECONDS + 3)

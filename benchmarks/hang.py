@@ -5,11 +5,10 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from statistics import median
 
 from benchmarks import tools
 from benchmarks.results import Figure, ratio
-from benchmarks.trial import Scenario, Trial, figures, recovered, values
+from benchmarks.trial import Scenario, Trial, figures, quickest, recovered, values
 
 WHAT = "Time lost to a hang"
 SCENARIO = Scenario("hang", steps=121, step_seconds=0.5, save_every=240, timeout=3)
@@ -35,6 +34,5 @@ def measure(folder: Path, repeats: int) -> Iterator[Figure]:
             trial.wait_for(Trial.time_lost, PATIENCE_SECONDS)
     lost = values(trials, Trial.time_lost)
     yield from figures(WHAT, lost)
-    of_peers = [recovered(seconds) for tool, seconds in lost.items() if tool not in tools.OURS]
-    best = min(filter(None, of_peers), key=median, default=[])
+    best = quickest(seconds for tool, seconds in lost.items() if tool not in tools.OURS)
     yield ratio(WHAT, f"{tools.LOOP.name} / best peer", recovered(lost[tools.LOOP]), best, 0.2)

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
 from pathlib import Path
 
 import clusterrun
 from benchmarks.cluster import HOW_TO_GET_IT, Cluster, has_slurm, running_cluster
 from benchmarks.frameworks import FRAMEWORKS
 from benchmarks.results import Figure
-from benchmarks.trial import Event, Scenario, read_events
+from benchmarks.trial import Event, Scenario, read_events, set_up
 from benchmarks.workspace import program, submit, until
 from clusterrun.runs.layout import RunDir
 
@@ -51,8 +49,7 @@ def _meet_both_stops(folder: Path, cluster: Cluster) -> dict[str, list[int]]:
 
 def _submit(folder: Path, framework: str) -> RunDir:
     folder.mkdir(parents=True)
-    (folder / "scenario.json").write_text(json.dumps(asdict(SCENARIO)))
-    (folder / "events.jsonl").touch()
+    set_up(folder, SCENARIO)
     return submit(folder, program("in_a_framework", framework), slurm={"partition": "low", "time": "1m"})
 
 

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from statistics import median
 from tempfile import mkdtemp
 
 from benchmarks.results import Figure
@@ -35,6 +36,12 @@ class Event:
     time: float
 
 
+def set_up(folder: Path, scenario: Scenario) -> None:
+    """Writes the files that the program expects in its folder."""
+    (folder / "scenario.json").write_text(json.dumps(asdict(scenario)))
+    (folder / "events.jsonl").touch()
+
+
 def read_events(folder: Path) -> list[Event]:
     whole_lines = (folder / "events.jsonl").read_text().split("\n")[:-1]
     return [Event(*json.loads(line)) for line in whole_lines]
@@ -45,8 +52,7 @@ class Trial:
         """Returns once the program is training."""
         self.tool, self._scenario, self._folder = tool, scenario, Path(mkdtemp(dir=parent))
         self._number = 0  # of the fault that the figures are about
-        (self._folder / "scenario.json").write_text(json.dumps(asdict(scenario)))
-        (self._folder / "events.jsonl").touch()
+        set_up(self._folder, scenario)
         self._launcher = tool.start(self._folder, scenario.timeout, scenario.save_every)
         if not until(lambda: any(event.name == "step" for event in self._events()), _START_SECONDS):
             raise RuntimeError(f"{tool.name} made no step in {self._folder}")
@@ -120,6 +126,11 @@ def values(trials: Iterable[Trial], figure: Callable[[Trial], float | None]) -> 
 
 def recovered(seconds: Iterable[float | None]) -> list[float]:
     return [each for each in seconds if each is not None]
+
+
+def quickest(of_each_tool: Iterable[Iterable[float | None]]) -> list[float]:
+    """The times of the tool with the lowest median. Empty if none ever recovered."""
+    return min(filter(None, map(recovered, of_each_tool)), key=median, default=[])
 
 
 def figures(
