@@ -103,7 +103,7 @@ STORED = (
     Measurement("metrics", text_bytes=1024),  # JSON
     Measurement("notes", Combine.LINES, text_bytes=4096),
     Measurement("stack", Combine.MAIN, When.STALLED, text_bytes=8192),
-    Measurement("sigterms"),  # from other processes, for which a Python handler ran
+    Measurement("sigterms"),  # from other processes, which the program handled
     Measurement("steps_at_sigterm"),  # `steps` at the last of them
     Measurement("first_position_plus_one"),  # of the first `beat(step)`
     Measurement("optimizer_steps_with_gradients"),

@@ -87,6 +87,12 @@ def stop_requested() -> bool:
     return bool(slot.stop_seen)
 
 
+def exits_on_unhandled_sigterm() -> None:
+    """Say that a SIGTERM ends the program though no Python handler has run, as in a rank that waits in a collective."""
+    if hasattr(_agent, "saw_sigterm"):  # the probe of an older release does not count them
+        _agent.saw_sigterm()
+
+
 def inside_step(inside: bool) -> None:
     """Put the code that follows under the step's deadline, also where it is in no call to torch."""
     _agent.slot.inside_step = inside

@@ -75,12 +75,7 @@ class _Handler:
         self.handler = handler
 
     def __call__(self, number: int, frame: FrameType | None) -> object:
-        state = self._state
-        if state.sent_sigterm_to_self:
-            state.sent_sigterm_to_self = False
-        else:
-            state.slot.steps_at_sigterm = state.slot.steps
-            state.slot.sigterms += 1
+        self._state.saw_sigterm()
         return self.handler(number, frame)
 
 

@@ -75,6 +75,14 @@ class ProbeState:
                 slot.rank = group.rank()
                 slot.world_size = group.size()
 
+    def saw_sigterm(self) -> None:
+        """Record the step at which a SIGTERM came, unless the program sent it to itself."""
+        if self.sent_sigterm_to_self:
+            self.sent_sigterm_to_self = False
+        else:
+            self.slot.steps_at_sigterm = self.slot.steps
+            self.slot.sigterms += 1
+
     def saw_oom(self, description: str, *, is_new: bool = False, without_gradients: bool = False) -> None:
         """Record an out-of-memory error.
 

@@ -207,6 +207,7 @@ def test_sigterm_during_a_hang_leads_to_a_checkpoint_too(experiment, undisturbed
         wait_until(lambda: ranks.slot(0).position == ranks.slot(1).position == 5)
         os.kill(ranks.processes[0].pid, signal.SIGTERM)  # inside the all-reduce, it runs no handler
         assert wait_until(lambda: ranks.processes[0].exitcode) == PLANNED_STOP_STATUS
+        assert ranks.slot(0).sigterms == 1  # by which the supervisor tells this exit from an error
     assert_ends_as(undisturbed, experiment, resumed=5, tolerance=0)
 
 

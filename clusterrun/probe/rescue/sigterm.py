@@ -16,7 +16,7 @@ from types import FrameType
 from typing import Any, Callable
 
 from ..notes import tell
-from ..program import PLANNED_STOP_STATUS
+from ..program import PLANNED_STOP_STATUS, exits_on_unhandled_sigterm
 from ..side_threads import SideThread
 from .committed_step import Diverged, NotRescuable
 
@@ -36,6 +36,7 @@ class SigtermHandler:
 
     def __init__(self, rescue: Callable[[], None] | None, also: Any) -> None:
         self.received = False
+        self._handler_ran = False
         self._also = also
         self._closed = threading.Event()
         self._stopping = False
@@ -69,7 +70,7 @@ class SigtermHandler:
             signal.signal(signal.SIGTERM, self._handler_before or signal.SIG_DFL)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        self.received = True
+        self.received = self._handler_ran = True
         self._wake_watcher(number)
         if callable(self._also):
             self._also(number, frame)
@@ -89,6 +90,8 @@ class SigtermHandler:
                 return
             self._rescue_when_safe(rescue)
             if self._is_needed():
+                if not self._handler_ran:  # else the exit would look like an error of the program's own
+                    exits_on_unhandled_sigterm()
                 for stream in sys.stdout, sys.stderr:
                     with contextlib.suppress(Exception):
                         stream.flush()
