@@ -250,3 +250,11 @@ def test_how_slurm_ended_this_allocation(tmp_path, line):
     (tmp_path / "log").write_text(f"{earlier}{line}\n")
     found = logged_ending(tmp_path / "log", len(earlier))
     assert (found and found.cause) == ENDINGS[line]
+
+
+def test_a_long_warning_is_quoted_from_its_beginning():
+    bar = "Epoch 3: 50%|" + "#" * 300 + "|"
+    long = f"{bar} UserWarning: the rate is too high, " + "and so on, " * 50
+    first, second = examine(["a.py:1: UserWarning: a short one", long], Signatures()).warnings
+    assert first == "a.py:1: UserWarning: a short one"
+    assert second.startswith("UserWarning: the rate is too high, and so on") and second.endswith("...")

@@ -98,7 +98,16 @@ def _last_warnings(lines: Sequence[str]) -> tuple[str, ...]:
     """The frames of a traceback are indented, and don't count as distance from the fault."""
     latest = [line for line in lines[-20 * _WARNINGS_WITHIN_LINES :] if _RANK_PREFIX.sub("", line)[:1].strip()]
     found = [line for line in latest[-_WARNINGS_WITHIN_LINES:] if _WARNING.search(line) and not _AFTERMATH.search(line)]
-    return tuple(dict.fromkeys(line[-_WARNING_CHARACTERS:] for line in reversed(found)))[:_MOST_WARNINGS][::-1]
+    return tuple(dict.fromkeys(map(_shortened, reversed(found))))[:_MOST_WARNINGS][::-1]
+
+
+def _shortened(warning: str) -> str:
+    """A long line loses what comes before the warning, such as a path or a progress bar, and then its end."""
+    begins = _WARNING.search(warning)
+    if not begins or len(warning) <= _WARNING_CHARACTERS:
+        return warning
+    words = warning[begins.start() :]
+    return words if len(words) <= _WARNING_CHARACTERS else f"{words[:_WARNING_CHARACTERS].rstrip()}..."
 
 
 def _incidents(
