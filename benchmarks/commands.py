@@ -23,7 +23,12 @@ CLUSTERRUN = str(Path(sys.executable).with_name("clusterrun"))
 STILL_RUNNING = 100
 MOST_SECONDS = {1000: 1, 10_000: 2}  # for `status`, by the number of runs
 MOST_MEBIBYTES = 100
-KILLED_ONCE = ["bash", "-c", '[ "$CLUSTERRUN_ATTEMPT" != 1 ] || kill -9 $$']
+KILLED_ONCE = """
+import clusterrun, os
+clusterrun.beat()
+if os.environ["CLUSTERRUN_ATTEMPT"] == "1":
+    os.kill(os.getpid(), 9)
+"""
 
 
 def measure(folder: Path, repeats: int) -> Iterator[Figure]:
@@ -34,7 +39,7 @@ def measure(folder: Path, repeats: int) -> Iterator[Figure]:
         yield Figure("--help", name, seconds[name], "s")
     yield ratio("--help", "clusterrun / torchx", seconds["clusterrun"], seconds["torchx"], 1)
 
-    model = complete(submit(folder, KILLED_ONCE, ranks=1))
+    model = complete(submit(folder, [sys.executable, "-c", KILLED_ONCE], ranks=1))
     commands = _login_commands(folder, model)
     guilty = [" ".join(command[:2]) for command in commands if _imports_torch(command, folder)]
     yield Figure("Commands that import torch", f"{len(commands)} tried", [len(guilty)], "", 0, ", ".join(guilty))

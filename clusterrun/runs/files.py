@@ -45,7 +45,7 @@ def read_lines(path: Path) -> Iterator[dict[str, Any]]:
     """Every whole record. One that a kill cut short never happened."""
     for line in path.read_bytes().splitlines():
         try:
-            fields = json.loads(line)
+            fields = json.loads(line.decode())
         except ValueError:
             continue
         if isinstance(fields, dict):

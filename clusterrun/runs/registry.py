@@ -84,8 +84,10 @@ def ids(prefix: str = "") -> list[str]:
 def all_runs(prefix: str = "", *, lost_too: bool = False) -> dict[str, RunDir]:
     """By id. A run is lost when its folder has been deleted or moved, though its job may still be there."""
     folder = home() / "runs"
-    links = (folder / run_id for run_id in ids(prefix))
-    runs = {link.name: RunDir(link.readlink(), link.name) for link in links if link.is_symlink()}
+    runs = {}
+    for run_id in ids(prefix):
+        with contextlib.suppress(OSError):  # it is no link, or a submission that failed has just removed it
+            runs[run_id] = RunDir((folder / run_id).readlink(), run_id)
     return {run_id: run for run_id, run in runs.items() if lost_too or _has_journal(run)}
 
 

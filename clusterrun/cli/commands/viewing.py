@@ -23,7 +23,6 @@ def status(
 ) -> None:
     """Show how runs are doing."""
     from clusterrun import api
-    from clusterrun.cli.commands import watching
     from clusterrun.cli.commands.selection import Selection, print_all_runs
 
     if run is None and not watch:
@@ -31,6 +30,8 @@ def status(
         return
     selection = Selection(api.statuses(), is_group=True) if run is None else Selection.named(run).refreshed()
     if watch:
+        from clusterrun.cli.commands import watching
+
         selection = watching.watch(selection, as_json=as_json)
     print(selection.as_json() if as_json else selection.as_text(in_full=show_all or run is not None))
 
