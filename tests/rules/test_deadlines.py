@@ -47,6 +47,7 @@ IN_THE_HANDLER = OOM | {"oom": "OutOfMemoryError", "handling": "OutOfMemoryError
 COMPUTING = {"rising": "computing_ticks"}
 SPINNING = COMPUTING | {"call": DEVICE_SYNC, "gpu_spins": True}
 GATHERING = {"activity": Activity.COLLECTIVE, "call": "all_gather", "collectives_after_step": True}
+VALIDATING = FORWARD | {"last_batch_aside": True}
 UNSEEN = {"activity": Activity.UNSEEN, "started": False}
 RULES = {  # the ranks, and the deadline
     "an OOM swallowed in validation": ([BARRIER | {"phase": "saving"}, FORWARD | IN_THE_HANDLER | {"phase": "v"}], 10),
@@ -74,6 +75,9 @@ RULES = {  # the ranks, and the deadline
     "so is a busy compiler": ([WAITING, FORWARD | {"rising": "compiler_ticks"}], 14400),
     "a slow loader's peers share its deadline": ([WAITING, {"activity": Activity.DATA}], 900),
     "validation": ([BARRIER, FORWARD | {"rising": "passes"}], 14400),
+    "a wait inside validation's forward pass": ([BARRIER, VALIDATING], 900),
+    "one long call there, as a beam search": ([BARRIER, VALIDATING | {"rising": "busy_ticks"}], 14400),
+    "but not in the handler of an OOM": ([BARRIER, VALIDATING | IN_THE_HANDLER], 10),
     "scoring on the CPU": ([BARRIER, IDLE | {"rising": "busy_ticks"}], 14400),
     "the most patient rank decides": ([FORWARD, IDLE], 900),
     "before the first step": ([FORWARD | {"started": False}] * 2, 1800),

@@ -15,7 +15,7 @@ from clusterrun.probe.durations import format_duration
 from clusterrun.probe.stacks.activity import IN_STEP, Activity
 from clusterrun.records.heartbeat import Heartbeat
 from clusterrun.rules.stalls.idleness import MAX_IDLE
-from clusterrun.rules.stalls.patience import Key, Limit, Patience, is_stuck_in_an_oom
+from clusterrun.rules.stalls.patience import Key, Limit, Patience, is_in_a_step, is_stuck_in_an_oom
 from clusterrun.rules.stalls.patience import Timeouts as Timeouts
 from clusterrun.rules.stalls.roll_call import RollCall
 
@@ -185,7 +185,7 @@ def _worked(before: Heartbeat, after: Heartbeat) -> bool:
         return True
     if after.call:
         return False  # NCCL spins while it waits
-    if after.activity in IN_STEP and not after.phase:
+    if is_in_a_step(after):
         return after.new_stacks != before.new_stacks  # a polling loop burns processor time too
     return after.busy_ticks != before.busy_ticks
 

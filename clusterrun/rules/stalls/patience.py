@@ -70,7 +70,7 @@ class Patience:
             return self._pause if job_has_started else self._startup
         if rank.phase_timeout:
             return Limit(min(rank.phase_timeout, self.timeouts.longest_idle), f"the timeout of phase {rank.phase!r}")
-        in_step = rank.activity in IN_STEP and not rank.phase
+        in_step = is_in_a_step(rank)
         if in_step and rank.key in self.computing:
             return self._long_operation if rank.started else self._startup
         if not rank.started:
@@ -117,6 +117,12 @@ class Patience:
     @property
     def _startup(self) -> Limit:
         return Limit(self.timeouts.startup, "startup_timeout")
+
+
+def is_in_a_step(rank: Heartbeat) -> bool:
+    """A forward pass looks the same in validation. There it is in a phase, or has a batch that is not for training."""
+    validates = rank.activity is Activity.FORWARD and rank.last_batch_aside
+    return rank.activity in IN_STEP and not (rank.phase or validates)
 
 
 def is_stuck_in_an_oom(rank: Heartbeat) -> bool:
