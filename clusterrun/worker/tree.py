@@ -15,6 +15,7 @@ from clusterrun.probe.slot import channel_of
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_STAT_BYTES = 512  # past the longest name
 _prctl = getattr(ctypes.CDLL(None), "prctl", None)
 
 
@@ -44,9 +45,23 @@ def descendants(pid: int) -> list[psutil.Process]:
 def _children_by_parent() -> dict[int, list[int]]:
     """psutil's own `children` and `parents` give up at a process that we may not read, as under `hidepid=1`."""
     found: dict[int, list[int]] = {}
-    for process in psutil.process_iter(["ppid"]):
-        found.setdefault(process.info["ppid"], []).append(process.pid)
+    for pid in psutil.pids():
+        with contextlib.suppress(psutil.Error, OSError, IndexError):  # it is hidden, or has just ended
+            found.setdefault(_parent_of(pid), []).append(pid)
     return found
+
+
+def _parent_of(pid: int) -> int:
+    """In a slow step, this is asked of every process on the node each second, and psutil takes three times as long."""
+    if not psutil.LINUX:
+        return psutil.Process(pid).ppid()
+    descriptor = os.open(f"/proc/{pid}/stat", os.O_RDONLY)
+    try:
+        line = os.read(descriptor, _STAT_BYTES)
+    finally:
+        os.close(descriptor)
+    after_the_name = line.rpartition(b")")[2]  # which may itself hold spaces and brackets
+    return int(after_the_name.split(maxsplit=2)[1])
 
 
 def _processes(pids: Iterable[int]) -> list[psutil.Process]:
