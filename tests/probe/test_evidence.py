@@ -137,7 +137,7 @@ from _clusterrun_probe.steps import training_loop
 
 def backward():
     global calls
-    calls = training_loop.calls_in_progress()
+    calls = training_loop.calls_to(sys._getframe())
 
 def look(name):
     frames = traceback.walk_stack(sys._getframe())
@@ -180,7 +180,7 @@ def test_a_rank_has_left_the_loop_only_once_it_is_outside_the_outermost(tmp_path
 
 def test_another_threads_stack_has_left_nothing():
     for _ in range(1):
-        calls = training_loop.calls_in_progress()
+        calls = training_loop.calls_to(sys._getframe())
     assert not training_loop.has_left(calls, [(sys.executable, 1, "run")])
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 from typing import Sequence
 
 from .frames import Frame
@@ -56,23 +57,16 @@ def classify(stack: Sequence[Frame]) -> tuple[Activity, str]:
     collective = ""
     stack = _outside_imports(stack)
     for file, _, function in stack:
-        if file.endswith(_COMPILER_FILES):
+        shown = _shown_by(file, function)
+        if shown is None:
+            continue
+        if shown is Activity.COMPILE:
             return Activity.COMPILE, ""
-        if file.endswith(_COLLECTIVE_FILES):
-            collective = function  # the outermost wins: it is the one that the program called
-        elif file.endswith(_WAIT_FILE) and function == "wait":
-            collective = ASYNC_WAIT
-        elif file.endswith(_LOADER_FILE):
-            found = Activity.DATA
-        elif file.endswith(AUTOGRAD_FILES) and function in ("backward", "grad"):
-            found = Activity.BACKWARD
-        elif file.endswith("torch/optim/optimizer.py") and function == "wrapper":
-            # Lightning runs the whole step inside the optimizer's, as a closure.
-            found = Activity.OPTIMIZER if found is Activity.OTHER else found
-        elif file.endswith(MODULE_FILE) and function == "_call_impl":
-            found = Activity.FORWARD
-        elif any(function == name and file.endswith(place) for place, name in _EXITS):
-            found = Activity.EXITING
+        if shown is Activity.COLLECTIVE:
+            # The outermost wins: it is the one that the program called.
+            collective = ASYNC_WAIT if file.endswith(_WAIT_FILE) else function
+        elif shown is not Activity.OPTIMIZER or found is Activity.OTHER:
+            found = shown  # Lightning runs the whole step inside the optimizer's, as a closure
     if collective and any(function in _PICKLING for _, _, function in stack):
         return found, ""
     if not collective and stack:
@@ -84,6 +78,26 @@ def classify(stack: Sequence[Frame]) -> tuple[Activity, str]:
     if collective and found is Activity.OTHER:
         found = Activity.COLLECTIVE
     return found, collective
+
+
+@functools.lru_cache(maxsize=4096)  # the sampler meets the same frames again and again
+def _shown_by(file: str, function: str) -> Activity | None:
+    """What one frame says."""
+    if file.endswith(_COMPILER_FILES):
+        return Activity.COMPILE
+    if file.endswith(_COLLECTIVE_FILES) or (file.endswith(_WAIT_FILE) and function == "wait"):
+        return Activity.COLLECTIVE
+    if file.endswith(_LOADER_FILE):
+        return Activity.DATA
+    if file.endswith(AUTOGRAD_FILES) and function in ("backward", "grad"):
+        return Activity.BACKWARD
+    if file.endswith("torch/optim/optimizer.py") and function == "wrapper":
+        return Activity.OPTIMIZER
+    if file.endswith(MODULE_FILE) and function == "_call_impl":
+        return Activity.FORWARD
+    if any(function == name and file.endswith(place) for place, name in _EXITS):
+        return Activity.EXITING
+    return None
 
 
 def _outside_imports(stack: Sequence[Frame]) -> Sequence[Frame]:

@@ -20,7 +20,7 @@ from __future__ import annotations
 import gc
 import sys
 from collections import deque
-from itertools import chain, compress, repeat, starmap
+from itertools import chain, compress, islice, repeat, starmap
 from operator import attrgetter, itemgetter, methodcaller
 from types import FrameType
 from typing import Any, Callable, Iterator, NamedTuple
@@ -31,6 +31,11 @@ SEEN_MARK = "_clusterrun_seen"
 # BaseException's own accessors, because a subclass can override the attributes with Python code.
 _arguments_of = vars(BaseException)["args"].__get__
 _attributes_of = vars(BaseException)["__dict__"].__get__
+_caller_of = attrgetter("f_back")
+_place_of = attrgetter("f_code.co_filename", "f_lineno", "f_code.co_name")
+_instruction_of = attrgetter("f_lasti")
+_function_of = attrgetter("f_code.co_filename", "f_code.co_name")
+_has_no_mark = attrgetter("f_trace_lines")
 
 
 class Stack(NamedTuple):
@@ -74,15 +79,15 @@ def stack_of(thread: int | None, marked: frozenset[str] = frozenset()) -> Stack:
     new_calls: list[tuple[str, str]] = []
 
     innermost = filter(None, map(methodcaller("get", thread), _call(sys._current_frames)))
-    callers = filter(None, map(attrgetter("f_back"), frames))  # runs on as `frames` grows
+    callers = filter(None, map(_caller_of, frames))  # runs on as `frames` grows
     is_marked = map(marked.__contains__, map(itemgetter(2), places))
-    unmet = filter(attrgetter("f_trace_lines"), to_mark)
+    unmet = filter(_has_no_mark, to_mark)
     _run_atomically(
         map(frames.append, chain(innermost, callers)),
-        map(places.append, map(attrgetter("f_code.co_filename", "f_lineno", "f_code.co_name"), frames)),
-        map(instructions.append, map(attrgetter("f_lasti"), frames)),
+        map(places.append, map(_place_of, frames)),
+        map(instructions.append, map(_instruction_of, islice(frames, 1))),
         map(to_mark.append, compress(frames, is_marked)),
-        map(new_calls.append, map(attrgetter("f_code.co_filename", "f_code.co_name"), unmet)),
+        map(new_calls.append, map(_function_of, unmet)),
         map(setattr, to_mark, repeat("f_trace_lines"), repeat(False)),
         _call(to_mark.clear),
         _call(frames.clear),

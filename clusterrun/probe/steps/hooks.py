@@ -98,8 +98,8 @@ def _count_backwards(watchers: _Watchers, torch: Any) -> Callable[..., Any]:
     state = watchers.state
     original = torch.autograd.backward
 
-    def begin() -> None:
-        state.training_calls = training_loop.calls_in_progress()
+    def begin(caller: Any) -> None:
+        state.training_calls = training_loop.calls_to(caller)
         watchers.loaders.backward_begins()
 
     @functools.wraps(original)
@@ -112,7 +112,7 @@ def _count_backwards(watchers: _Watchers, torch: Any) -> Callable[..., Any]:
         # The sampler finds the rank too, but a rank may die before the next sample.
         if not state.slot.backwards_begun:
             state.find_rank()
-        _observe(begin)
+        _observe(begin, sys._getframe(1))
         state.thread = threading.get_ident()
         state.in_backward = True
         state.slot.backwards_begun += 1

@@ -22,6 +22,7 @@ class _Pass:
     """What is known of one loader's iterator."""
 
     def __init__(self, iterator: Any) -> None:
+        self.iterator = weakref.ref(iterator)
         self.data = id(iterator._dataset)
         self.length = _length_of(iterator)
         self.trains = False
@@ -35,6 +36,7 @@ class Loaders:
         self._torch = torch
         self._describe_batch = describe_batch
         self._passes: weakref.WeakKeyDictionary[Any, _Pass] = weakref.WeakKeyDictionary()
+        self._last_pass: _Pass | None = None  # looking one up takes longer than all else that is done with it
         self._candidate: _Pass | None = None  # the last to give a batch that could be trained on
         self._training_data: int | None = None
         self._has_training_batch = False  # since the last backward pass
@@ -96,9 +98,10 @@ class Loaders:
         self._pass_of(iterator).coming.append(_as_places(indices))
 
     def _pass_of(self, iterator: Any) -> _Pass:
-        found = self._passes.get(iterator)
-        if found is None:
-            found = self._passes[iterator] = _Pass(iterator)
+        found = self._last_pass
+        if found is None or found.iterator() is not iterator:
+            found = self._passes.get(iterator) or _Pass(iterator)
+            self._last_pass = self._passes[iterator] = found
         return found
 
     @staticmethod

@@ -14,16 +14,21 @@ from typing import Any, Callable
 
 from ..imports import after_import
 from ..state import ProbeState
+from .trained_weights import TrainedWeights
+from .training_loop import calls_to
 
 _MOST_OTHER_CALLS = 16  # of metrics, augmentations and frozen models, before the hook gives up on this step
+_HOOK_KEY = -1  # torch numbers its hooks from 0
 
 
 class StepSpan:
     def __init__(self, state: ProbeState, torch: Any) -> None:
         self._state = state
         self._torch = torch
+        self._weights = TrainedWeights()
         self.forward_hook: Any = None
-        self._hook: Any = None  # its handle, while it is set
+        # Torch's own way into this table makes a handle each time, which takes longer than the hook does.
+        self._hooks: dict[int, Any] = torch.nn.modules.module._global_forward_pre_hooks
         self._compiles = False
         self._other_calls = 0
         self._site: object = None  # from where a model was called since the last backward pass
@@ -35,10 +40,11 @@ class StepSpan:
 
     def between_passes(self) -> None:
         """A step has ended, or a batch is being taken: what follows is a pause, until the next forward pass."""
-        self._state.slot.leave_step()
+        slot = self._state.slot
+        slot.leave_step()
         self._other_calls = 0
-        if self._hook is None and self._state.slot.backwards and not self._compiles:
-            self._hook = self._torch.nn.modules.module.register_module_forward_pre_hook(self.forward_hook)
+        if slot.backwards and not self._compiles:
+            self._hooks[_HOOK_KEY] = self.forward_hook
 
     def backward_ended(self) -> None:
         if self._site is not None and self._site != self._training_site:
@@ -63,12 +69,13 @@ class StepSpan:
             self._state.slot.leave_step()
 
     def module_called(self, module: Any, frame: Any) -> None:
-        is_training = module.training and self._torch.is_grad_enabled() and _has_weights_to_train(module)
+        is_training = module.training and self._torch.is_grad_enabled() and self._weights.any_in(module)
         self._other_calls += 1
         if is_training or self._other_calls > _MOST_OTHER_CALLS:
             self._stop_looking()
         if is_training:
-            self._training_pass_begins(_way_to(frame))
+            # The whole way here counts: a program often evaluates through the very function in which it trains.
+            self._training_pass_begins(calls_to(frame))
 
     def _training_pass_begins(self, site: object) -> None:
         self._site = site
@@ -86,9 +93,7 @@ class StepSpan:
         self._stop_looking()
 
     def _stop_looking(self) -> None:
-        hook, self._hook = self._hook, None
-        if hook is not None:
-            hook.remove()
+        self._hooks.pop(_HOOK_KEY, None)
 
 
 def install(
@@ -138,16 +143,3 @@ def _make_way_for_the_compiler(span: StepSpan, dynamo: Any) -> None:
         original(*args, **kwargs)
 
     dynamo.OptimizedModule.__init__ = __init__
-
-
-def _has_weights_to_train(module: Any) -> bool:
-    return any(parameter.requires_grad for parameter in module.parameters())
-
-
-def _way_to(frame: Any) -> object:
-    """Every call that leads to `frame`. A program often evaluates through the very function in which it trains."""
-    calls = []
-    while frame is not None:
-        calls.append((id(frame.f_code), frame.f_lasti))
-        frame = frame.f_back
-    return calls

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import dis
 import functools
-import sys
 from types import CodeType
 from typing import Any, NamedTuple, Sequence, Tuple
 
@@ -23,10 +22,9 @@ class _Surroundings(NamedTuple):
     innermost_loop: range
 
 
-def calls_in_progress() -> list[Call]:
-    """Of this thread, innermost first. It keeps no frame, and so no tensor, alive."""
+def calls_to(frame: Any) -> list[Call]:
+    """All that lead to `frame`, innermost first. The list keeps no frame, and so no tensor, alive."""
     calls = []
-    frame: Any = sys._getframe(1)
     while frame is not None:
         calls.append((frame.f_code, frame.f_lasti))
         frame = frame.f_back
