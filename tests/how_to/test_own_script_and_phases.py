@@ -21,7 +21,7 @@ def test_a_two_node_script_with_one_line_changed_survives_a_time_limit_and_a_sil
     shutil.copy(shipped.copy_job(user, "lightning") / "train.py", user.folder)
     monkeypatch.setenv("PYTHONPATH", str(Path(shipped.__file__).with_name("observer")))
     monkeypatch.setenv("STAGED", json.dumps({1: ["wait", -1], 2: ["oom", 390]}))
-    own = Script(slurm, user, *code_blocks("Your own script", "bash"))
+    own = Script(slurm, user, *code_blocks("Your own sbatch script", "bash", page="own-script.md"))
     own.submit("--time=2")
     run = own.await_run()
     until(lambda: any(attempt.diagnosis for attempt in run.journal().attempts))
@@ -45,7 +45,7 @@ def test_prepare_train_decode(slurm, user):
     }
     for name, code in programs.items():
         (user.folder / f"{name}.py").write_text(f"import sys; {code}")
-    job = yaml.safe_load(*code_blocks("Prepare, train, decode"))
+    job = yaml.safe_load(*code_blocks("Before and after", page="job-file.md"))
     assert api.prepare(user.job_file(**job)).warnings == ()
     run = user.submit(**job)
     run.finish("completed")
