@@ -2,8 +2,8 @@
 
 `loop.py` and `step.py` are the loop that a program writes against. They draw on `data/` for the samples of each step,
 `ddp/` for what the ranks do together, and `checkpoint/` for saving. `lightning.py`, `huggingface.py` and
-`speechbrain.py` serve programs whose framework owns the loop, and share `frameworks/`. All of it speaks to the watchdog
-only through `probe/program.py`.
+`speechbrain.py` serve programs whose framework owns the loop, through `probe/frameworks/`. All of it speaks to the
+watchdog only through `probe/program.py`.
 """
 
 try:
