@@ -12,7 +12,7 @@ import sys
 import time
 from pathlib import Path
 
-from clusterrun.backends.errors import SchedulerError
+from clusterrun.backends.errors import SchedulerError, Unreachable
 from clusterrun.backends.own_commands import restore_commands
 from clusterrun.backends.submission import queue_for, send
 from clusterrun.control.following import follow
@@ -53,9 +53,21 @@ def pass_gate(run: RunDir) -> int:
             journal.append(lifecycle.end_run(life, why))
             print(f"{OWN_LINE}The run can't start: {why.summary}.")
             return 1
-        job_id = send(journal, read_environment(run), after=earlier.slurm_job_id)
+    if (job_id := _queue_behind(earlier, journal)) is None:
+        return 1
     print(f"{OWN_LINE}{earlier.id} goes on as job {earlier.slurm_job_id}. This run waits for it as job {job_id}.")
     return lifecycle.CONTINUES_ELSEWHERE
+
+
+def _queue_behind(earlier: RunStatus, journal: Journal) -> str | None:
+    """The new job's id, or None if the run was ended meanwhile. Sits out an outage of the controller."""
+    while True:
+        with contextlib.suppress(Unreachable), journal.locked():
+            life = journal.status().life
+            if life.is_over or life.cancel_requested:
+                return None
+            return send(journal, read_environment(journal.run), after=earlier.slurm_job_id)
+        time.sleep(_ASK_AGAIN_SECONDS)
 
 
 def _once_ended(run: RunDir) -> RunStatus:

@@ -29,6 +29,7 @@ from clusterrun.records.state import State
 
 # The exit status of a job whose run goes on in another. It is not 0, or a job that depends on it would start too early.
 CONTINUES_ELSEWHERE = 75
+MOST_FRUITLESS_ALLOCATIONS = 3  # in a row, where each ran out of time for a reason that may pass
 
 
 class LifeState(enum.Enum):
@@ -113,6 +114,7 @@ class Life(Struct, frozen=True):
     former_holders: tuple[events.Allocated, ...] = ()
     attempts: int = 0
     attempts_with_holder: int = 0
+    holders_since_work: int = 0  # allocations since an attempt last started, `before` completed or the run was resumed
     prepared_by: events.Allocated | None = None  # the allocation in which `before` completed
     trained: bool = False  # an attempt has completed, so no other starts, even after `resume`
 
@@ -184,15 +186,16 @@ def advance(life: Life, event: Event) -> Life:
             former = tuple(holder for holder in life.former_holders if holder.job_id != event.job_id)
             return replace(life, job_ids=(*life.job_ids, event.job_id), former_holders=former)
         case events.Allocated():
-            return _change_holder(life, event)
+            return replace(_change_holder(life, event), holders_since_work=life.holders_since_work + 1)
         case events.AttemptStarted():
-            return replace(life, attempts=life.attempts + 1, attempts_with_holder=life.attempts_with_holder + 1)
+            life = replace(life, attempts=life.attempts + 1, attempts_with_holder=life.attempts_with_holder + 1)
+            return replace(life, holders_since_work=0)
         case events.AttemptEnded(decision=Complete()):
             return replace(life, trained=True)
         case events.PhaseEnded(name=PhaseName.BEFORE, failure=""):
-            return replace(life, prepared_by=life.holder)
+            return replace(life, prepared_by=life.holder, holders_since_work=0)
         case events.Resumed():
-            return replace(_change_holder(life, None), cancel_requested=False)
+            return replace(_change_holder(life, None), cancel_requested=False, holders_since_work=0)
     return life
 
 
@@ -264,6 +267,8 @@ def can_outlast(life: Life, obstacle: Diagnosis, *, in_own_job: bool = False) ->
     if obstacle.cause is Cause.TIME_LIMIT:
         if in_own_job and not life.former_holders:
             return True  # the script's earlier lines may have used up this one
+        if obstacle.may_pass and life.holders_since_work < MOST_FRUITLESS_ALLOCATIONS:
+            return True
         # An allocation that got nothing done was too short for what it began with, and the next would be too.
         return life.attempts_with_holder > 0 or (life.prepared_by is not None and life.prepared_by == life.holder)
     return obstacle.cause.traits.remedy in (Remedy.RESTART, Remedy.NEW_ALLOCATION, Remedy.EXCLUDE_NODE)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from clusterrun.records import events
 from clusterrun.records.attempt import Diagnosis
@@ -63,6 +63,18 @@ def _with_blame_on_an_unreachable_master(faults: tuple[NodeFault, ...], nodes: S
     if len(nodes) > 2 and [fault.node for fault in faults] == [fault.node for fault in cut_off] == list(nodes[1:]):
         return (NodeFault(nodes[0], Check.NETWORK, ("no other node could reach it", *cut_off[0].evidence)),)
     return faults
+
+
+def out_of_time(time_limit: Diagnosis, output: str, nodes: Sequence[str]) -> Diagnosis:
+    """For an allocation whose time ran out during the check. That blames no node, and the next one may be quicker."""
+    if not has_begun(output):
+        last_lines = output.strip().splitlines()[-1:]
+        summary = "the allocation's time ran out before any node had answered to srun"
+        return replace(time_limit, summary=summary, evidence=(*time_limit.evidence, *last_lines), may_pass=True)
+    summary = "the allocation's time ran out during the check of the nodes"
+    if faults := faults_in(output, nodes)[:_MOST_NAMED]:
+        summary += ", with " + ", ".join(f"{fault.node} at `{fault.check}`" for fault in faults)
+    return replace(time_limit, summary=summary, may_pass=True)
 
 
 def failed_in_a_row(history: Iterable[Event]) -> list[NodesChecked]:

@@ -13,6 +13,8 @@ from dataclasses import replace
 
 from clusterrun.backends.base import Allocation, AllocationState
 from clusterrun.backends.errors import SchedulerError, with_second_try
+from clusterrun.probe.durations import format_duration
+from clusterrun.records import events
 from clusterrun.records.attempt import Diagnosis
 from clusterrun.records.causes import Cause
 from clusterrun.rules import lifecycle
@@ -26,6 +28,7 @@ _LOG_LINE_SECONDS = 1.5  # SLURM ends a job's steps one after another, so its li
 _FIRST_RETRY_SECONDS = 2.0
 _LONGEST_RETRY_SECONDS = 60.0
 _CLOSE_ENOUGH_SECONDS = 5
+_TELLING_SHARE = 0.25  # of the time limit
 
 
 def stop_margin(limit_seconds: float, save_seconds: float) -> float:
@@ -46,6 +49,7 @@ class AllocationWatch:
         self._ends_at = math.inf
         self._ask_for_limit_at = 0.0  # never again, once there has been an answer
         self._retry_seconds = _FIRST_RETRY_SECONDS
+        self._waited_seconds = 0.0  # for the controller's answers
 
     def on_signal(self, *_: object) -> None:
         self.signalled = True
@@ -66,10 +70,13 @@ class AllocationWatch:
 
     def ask_scheduler(self) -> AllocationState | None:
         """None where it gives no answer."""
+        began = time.monotonic()
         try:
             state = with_second_try(self.allocation.state)
         except SchedulerError:
             return None
+        finally:
+            self._waited_seconds += time.monotonic() - began
         self._limit_seconds = state.limit_seconds or math.inf
         self._ends_at = math.inf if state.seconds_left is None else time.monotonic() + state.seconds_left
         self._ask_for_limit_at = math.inf
@@ -89,13 +96,13 @@ class AllocationWatch:
         if cancelled := lifecycle.cancellation(life):
             return cancelled
         if self.signalled or workers_signalled:
-            return self._with_failed_nodes(self._why_signalled())
+            return self._with_the_wait(self._with_failed_nodes(self._why_signalled()), life)
         self._learn_time_limit()
         stops_early = self._job.recovery.via != "none" and not runs_to_the_limit
         if stops_early and self.seconds_left() <= self.margin(saves=saves):
             self.ask_scheduler()  # an admin may have extended the job, and time spent suspended doesn't count
             if self.seconds_left() <= self.margin(saves=saves) + _CLOSE_ENOUGH_SECONDS:
-                return Diagnosis(Cause.TIME_LIMIT, "the allocation's time limit is near")
+                return self._with_the_wait(Diagnosis(Cause.TIME_LIMIT, "the allocation's time limit is near"), life)
         return None
 
     def logged_ending(self) -> Diagnosis | None:
@@ -132,6 +139,16 @@ class AllocationWatch:
                 break
             time.sleep(0.05)
         return found
+
+    def _with_the_wait(self, why: Diagnosis, life: lifecycle.Life) -> Diagnosis:
+        """An allocation that an outage has used up before any attempt does not show that the next will be too short."""
+        is_telling = self._waited_seconds >= _TELLING_SHARE * self._limit_seconds
+        if why.cause is not Cause.TIME_LIMIT or life.attempts_with_holder or not is_telling:
+            return why
+        waited = format_duration(self._waited_seconds)
+        seen = f"{waited} of the allocation went on waiting for SLURM's controller to answer"
+        self._journal.remark(events.Note(f"{seen}."))
+        return replace(why, evidence=(*why.evidence, seen), may_pass=True)
 
     def _with_failed_nodes(self, why: Diagnosis) -> Diagnosis:
         """SLURM's line in the log doesn't say which node it was."""

@@ -16,6 +16,7 @@ from clusterrun.runs.logs import read_log
 from clusterrun.spec.plan import Plan
 from clusterrun.spec.shell.placeholders import fill_text
 from clusterrun.watchdog.allocation_watch import AllocationWatch
+from clusterrun.watchdog.attempt.workers import Clock
 from clusterrun.watchdog.idle_lines import IdleLines
 from clusterrun.watchdog.owned_journal import RunLost
 
@@ -70,11 +71,12 @@ def end(tasks: Tasks) -> None:
 
 def _await(key: str, tasks: Tasks, watch: AllocationWatch, idle: IdleLines, seconds: float) -> Diagnosis | None:
     """Why the tasks can't be waited for any longer; None once they have ended."""
-    give_up = time.monotonic() + seconds
+    clock = Clock()
+    give_up = clock.now() + seconds
     while tasks.poll() is None:
         if obstacle := watch.interruption() or idle.obstacle():
             return obstacle
-        if time.monotonic() > give_up:
+        if clock.now() > give_up:
             return Diagnosis(Cause.ERROR, f"`{key}` took longer than watchdog.busy_timeout")
         time.sleep(_POLL_SECONDS)
     return None

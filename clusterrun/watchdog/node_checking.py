@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import socket
+import threading
 import time
 from collections.abc import Iterator
 from dataclasses import replace
@@ -24,6 +25,7 @@ from clusterrun.watchdog import bash_lines
 from clusterrun.watchdog.allocation_watch import AllocationWatch
 from clusterrun.watchdog.attempt import launching
 from clusterrun.watchdog.attempt.ports import reserved_port
+from clusterrun.watchdog.attempt.workers import Clock
 from clusterrun.watchdog.owned_journal import OwnedJournal, RunLost
 from clusterrun.worker.node_check import Order
 
@@ -45,6 +47,9 @@ def check_nodes(plan: Plan, journal: OwnedJournal, watch: AllocationWatch) -> Di
     log = journal.run.node_check_log
     began = time.monotonic()
     if interruption := _run_on_each_node(plan, status, watch, log):
+        if interruption.cause is Cause.TIME_LIMIT:
+            interruption = node_checks.out_of_time(interruption, _read(log), nodes)
+            journal.record(events.Note(f"{interruption.summary[:1].upper()}{interruption.summary[1:]}."))
         return interruption
     output = _read(log)
     faults = node_checks.faults_in(output, nodes)
@@ -107,28 +112,40 @@ def _run_on_each_node(plan: Plan, status: RunStatus, watch: AllocationWatch, log
 
 @contextlib.contextmanager
 def _listening() -> Iterator[int]:
-    """On a port such as the ranks will use. The kernel completes a connection by itself, so none need be accepted."""
+    """On a port such as the ranks will use."""
     both = socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if both else socket.AF_INET
     with (
         reserved_port() as port,
-        socket.create_server(("", port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=both),
+        socket.create_server(("", port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=both) as server,
     ):
-        yield port
+        acceptor = threading.Thread(target=_accept_all, args=(server,), daemon=True)
+        acceptor.start()
+        try:
+            yield port
+        finally:
+            server.shutdown(socket.SHUT_RDWR)  # which ends a waiting `accept`; to close the socket would not
+            acceptor.join()
+
+
+def _accept_all(server: socket.socket) -> None:
+    """The kernel keeps only so many connections waiting, on many systems 128. Further nodes would get no answer."""
+    with contextlib.suppress(OSError):
+        while True:
+            server.accept()[0].close()
 
 
 def _await(tasks: Tasks, log: Path, watch: AllocationWatch, seconds: float) -> Diagnosis | None:
     """The `seconds` count from a node's first word. Until then `srun` may be sitting out an outage."""
-    give_up = time.monotonic() + _FIRST_WORD_SECONDS
+    clock = Clock()  # time in which the job was suspended, or storage stood still, counts against no node
+    give_up = clock.now() + _FIRST_WORD_SECONDS
     has_begun = False
-    while tasks.poll() is None and time.monotonic() < give_up:
+    while tasks.poll() is None and clock.now() < give_up:
         if interruption := watch.interruption():
-            if interruption.cause is Cause.TIME_LIMIT:
-                return replace(interruption, summary="the check of the nodes did not end within the time limit")
             return interruption
         if not has_begun and node_checks.has_begun(_read(log)):
             has_begun = True
-            give_up = time.monotonic() + seconds
+            give_up = clock.now() + seconds
         time.sleep(_POLL_SECONDS)
     return None
 

@@ -28,6 +28,7 @@ _ORDER_VARIABLE = "CLUSTERRUN_NODE_CHECK"
 _CONNECT_SECONDS = 10
 _TRIES = 3  # for storage and the network, where a fault may pass
 _PAUSE_SECONDS = 1
+_PIECE_SECONDS = 0.5
 _LINES_OF_EVIDENCE = 10
 _LONGEST_LINE = 200  # srun breaks a much longer one
 
@@ -108,7 +109,7 @@ def _run_lines(lines: str, seconds: float) -> list[str]:
     with tempfile.TemporaryFile() as output:
         bash = subprocess.Popen(["bash", "-e", "-c", lines], stdout=output, stderr=output, start_new_session=True)
         try:
-            if (status := bash.wait(seconds)) == 0:
+            if (status := _wait(bash, seconds)) == 0:
                 return []
             ending = f"it exited with status {status}"
         except subprocess.TimeoutExpired:
@@ -119,6 +120,15 @@ def _run_lines(lines: str, seconds: float) -> list[str]:
         output.seek(max(0, output.seek(0, os.SEEK_END) - _LINES_OF_EVIDENCE * _LONGEST_LINE))
         printed = [line for line in output.read().decode(errors="replace").splitlines() if line.strip()]
     return [*printed[-_LINES_OF_EVIDENCE:], ending]
+
+
+def _wait(process: subprocess.Popen[bytes], seconds: float) -> int:
+    """In pieces, so that a suspension of the job, however long, uses up only one. Raises TimeoutExpired."""
+    while seconds > _PIECE_SECONDS:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return process.wait(_PIECE_SECONDS)
+        seconds -= _PIECE_SECONDS
+    return process.wait(seconds)
 
 
 if __name__ == "__main__":
