@@ -16,7 +16,7 @@ from clusterrun.errors import BadInput, Mistake
 from clusterrun.spec.checks.advice import advise
 from clusterrun.spec.checks.container_needs import check_container
 from clusterrun.spec.checks.forbidden import check_variables, forbidden_keys
-from clusterrun.spec.checks.limits import breaches, missing_requirements, place_of, with_defaults
+from clusterrun.spec.checks.limits import breaches, capped_memory, missing_requirements, place_of, with_defaults
 from clusterrun.spec.checks.mistakes import check_job, check_site
 from clusterrun.spec.checks.policy import apply_policy
 from clusterrun.spec.cluster import ROUTES, Cluster, Partition, Route, Signature
@@ -101,7 +101,8 @@ def make_plan(document: Document, cluster: Cluster, *, local: bool, allocated: b
         "signatures": cluster.signatures,
     }
     warnings = advise(job, partition, document, asks_slurm=not (local or allocated))
-    warnings += [document.describe(each.key, str(each)) for each in (*capped_values, *doubts)]
+    remarks = (*capped_values, *capped_memory(written, job, partition), *doubts)
+    warnings += [document.describe(each.key, str(each)) for each in remarks]
     return Plan(
         job=job,
         site=Site.model_validate(dict(partition) | cluster_wide),

@@ -74,6 +74,9 @@ def _too_much_memory(
     allowed = format_memory(most)
     if job.resources.memory and parse_memory(job.resources.memory) > most:
         yield Mistake("resources.memory", f"but {where} allows {allowed}.\nPass resources.memory={allowed}.")
+    if re.fullmatch(r"\+?0+[KMGT]?B?", str(directives.get("mem-per-cpu")), re.IGNORECASE):  # SLURM makes it --mem=0
+        problem = f"which is all of a node's memory, but {where} allows {allowed}."
+        yield Mistake(("sbatch", "mem-per-cpu"), f"{problem}\nPass sbatch.mem-per-cpu=null resources.memory={allowed}.")
     shares = {
         "mem-per-cpu": max(each * count for each, count in _cpu_requests(job, directives).values()),
         "mem-per-gpu": job.resources.gpus_per_node,

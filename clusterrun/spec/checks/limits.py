@@ -13,10 +13,13 @@ from clusterrun.spec.sbatch.directives import FROM_RESOURCES
 from clusterrun.spec.sbatch.options import value_in_environment
 from clusterrun.spec.sbatch.request import requested
 
+_ALL_MEMORY = "0"
+
 
 def with_defaults(job: Job, partition: Partition, name: str | None) -> Job:
     """The job, with the partition's defaults for the resources that it leaves out.
 
+    A request for all of a node's memory becomes one for all that the partition allows.
     `job` must be as its file gave it, or earlier defaults would pass for its own values.
     """
     own = job.resources.model_dump(exclude_unset=True)
@@ -29,7 +32,16 @@ def with_defaults(job: Job, partition: Partition, name: str | None) -> Job:
     if job.launch == "self" and resources.cpus_per_task and "cpus_per_task" not in own:
         # The default is for one rank, but under `launch: self` one task holds all the ranks of a node.
         resources = resources.model_copy(update={"cpus_per_task": resources.cpus_per_task * resources.ranks_per_node})
+    if resources.memory == _ALL_MEMORY and partition.limits.memory:
+        resources = resources.model_copy(update={"memory": partition.limits.memory})
     return job.model_copy(update={"resources": resources})
+
+
+def capped_memory(written: Job, job: Job, partition: Partition) -> Iterator[Mistake]:
+    """A remark where `with_defaults` has put the partition's limit in the place of all of a node's memory."""
+    if written.resources.memory == _ALL_MEMORY != job.resources.memory and partition.memory_request != "none":
+        problem = f"which is all of a node's, but {place_of(job)} allows {job.resources.memory}. The job asks for that."
+        yield Mistake("resources.memory", problem)
 
 
 def breaches(job: Job, partition: Partition) -> Iterator[Mistake]:
