@@ -33,6 +33,7 @@ class OwnJob:
     asked_for_gpus_by_node: bool = True  # and not by job or task, or by having whole nodes
     gpu_binding: str = ""  # as for --gpu-bind
     gpus_per_task: str = ""  # as the job asked, such as a100:1
+    is_heterogeneous: bool = False
 
 
 def id_of_job(env: Mapping[str, str]) -> str:
@@ -46,7 +47,9 @@ def own_job() -> OwnJob | None:
     """None outside a job. Raises SchedulerError."""
     if not os.environ.get("SLURM_JOB_ID"):
         return None
-    job_id = id_of_job(os.environ)
+    job_id = os.environ["SLURM_JOB_ID"]
+    if job_id == os.environ.get("SLURM_ARRAY_JOB_ID"):  # that would list all the array's tasks
+        job_id = id_of_job(os.environ)
     cluster = enclosing_cluster() or configured_cluster()
     env = directed_to(cluster if is_remote(cluster) else None)
     listing = with_second_try(lambda: run_slurm("scontrol", "--details", "show", "job", job_id, env=env))
@@ -55,7 +58,7 @@ def own_job() -> OwnJob | None:
 
 def parse_job(listing: str, env: Mapping[str, str], cluster: str | None) -> OwnJob:
     """From `scontrol --details show job`. Raises Refused for a job that is not running."""
-    job_id = id_of_job(env)
+    job_id = id_of_job(env) if re.match(r"JobId=\d+ ArrayJobId=", listing) else env["SLURM_JOB_ID"]
     details = listing.partition("\n")[2]  # the first line ends in the job's name, which is any text
 
     def field(name: str, value: str = r"\S*") -> str:
@@ -68,7 +71,7 @@ def parse_job(listing: str, env: Mapping[str, str], cluster: str | None) -> OwnJ
     return OwnJob(
         id=job_id,
         cluster=cluster,
-        restarts=int(env.get("SLURM_RESTART_COUNT", 0)),
+        restarts=int(field("Restarts", r"\d+")),
         partition=field("Partition"),
         workdir=field("WorkDir", ".*"),
         time_limit=limit if (limit := field("TimeLimit"))[:1].isdigit() else None,
@@ -82,7 +85,22 @@ def parse_job(listing: str, env: Mapping[str, str], cluster: str | None) -> OwnJ
         asked_for_gpus_by_node=set(re.findall(r"(?<!\S)TresPer(\w+)=\S*gpu", details)) == {"Node"},
         gpu_binding=_gpu_binding(env),
         gpus_per_task=env.get("SLURM_GPUS_PER_TASK", ""),
+        is_heterogeneous=bool(re.match(r"JobId=\d+ HetJobId=", listing)),
     )
+
+
+def with_own_identity(env: Mapping[str, str], own: OwnJob) -> dict[str, str]:
+    """`env`, as it tells of this job alone.
+
+    SLURM sets the array's id and the count of restarts only for a job that has them. Any other keeps the values of the
+    job that submitted it, and would be taken for that job's task, or for an allocation that it has not had yet.
+    """
+    own_env = {name: value for name, value in env.items() if name != "SLURM_RESTART_COUNT"}
+    if own.restarts:
+        own_env["SLURM_RESTART_COUNT"] = str(own.restarts)
+    if own.id == env["SLURM_JOB_ID"]:
+        own_env.pop("SLURM_ARRAY_JOB_ID", None)
+    return own_env
 
 
 def _gpu_binding(env: Mapping[str, str]) -> str:

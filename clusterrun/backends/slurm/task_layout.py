@@ -21,9 +21,14 @@ def cpus_on_nodes(env: Mapping[str, str]) -> list[int]:
 
 
 def tasks_on_nodes(env: Mapping[str, str]) -> list[int]:
-    """Empty where the job asked for no number of tasks: SLURM then reports its CPUs in their place."""
-    asked = "SLURM_NTASKS" in env or "SLURM_NTASKS_PER_NODE" in env
-    return _for_each_node(env.get("SLURM_TASKS_PER_NODE", "")) if asked else []
+    """Empty where the job asked for no number of tasks: SLURM then reports its CPUs in their place.
+
+    A job that was submitted from within another, as from `srun --pty bash`, inherits that one's numbers.
+    """
+    tasks = _for_each_node(env.get("SLURM_TASKS_PER_NODE", ""))
+    in_all = str(sum(tasks)) == env.get("SLURM_NTASKS")
+    on_a_node = str(max(tasks, default=0)) == env.get("SLURM_NTASKS_PER_NODE")
+    return tasks if in_all or on_a_node else []
 
 
 def without_task_layout(env: Mapping[str, str]) -> dict[str, str]:

@@ -9,7 +9,7 @@ import subprocess
 import time
 from collections.abc import Iterator
 
-from clusterrun.backends.slurm.own_job import OwnJob
+from clusterrun.backends.slurm.own_job import OwnJob, with_own_identity
 from clusterrun.backends.slurm.task_layout import divided_among
 from clusterrun.control.reconcile import record_end, why_script_ended
 from clusterrun.probe.slot import CHANNEL_VARIABLE
@@ -39,7 +39,7 @@ class Guest:
         with run.job_log(status.job_id).open("ab") as log:
             self._process = subprocess.Popen(
                 ["bash", str(run.script)],
-                env=divided_among(tasks_per_node, env),
+                env=divided_among(tasks_per_node, with_own_identity(env, own)),
                 cwd=run.path,
                 stdin=subprocess.DEVNULL,
                 stdout=log,

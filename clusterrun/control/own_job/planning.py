@@ -50,6 +50,8 @@ def local_plan(document: Document) -> Plan:
 
 def plan_inside(own: OwnJob, document: Document) -> Plan:
     """The job's plan, with the nodes, GPUs and time limit of the allocation. Raises BadInput."""
+    if own.is_heterogeneous:  # squeue lists it under other ids, so its run would be taken for one that has no job
+        raise BadInput(f"Job {own.id} is heterogeneous, which clusterrun can't follow.\nAsk for one kind of node.")
     written = validate(Job, document)
     _require_a_route(own, written)
     resources = _resources(own, written)
