@@ -38,12 +38,6 @@ class Statement:
     def is_compound(self) -> bool:
         return bool(_OPENS.search(skeleton(self.text)))
 
-    @property
-    def brief(self) -> str:
-        """The start of the statement, to quote in a note."""
-        first, _, rest = self.text.partition("\n")
-        return f"{first[:80]} ..." if rest or len(first) > 80 else first
-
 
 @dataclass(frozen=True)
 class ShellWord:
