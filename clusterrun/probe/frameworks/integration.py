@@ -214,7 +214,7 @@ class Integration:
         if self._commits is not None:
             self._commits.begin_change()
 
-    def log_loss(self, loss: torch.Tensor, factor: float) -> None:
+    def log_loss(self, loss: torch.Tensor | float, factor: float = 1) -> None:
         """Only now and then, since reading it makes the host wait for the GPU."""
         now = time.monotonic()
         if now >= self._loss_due_at:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import _random
 import ctypes
+import functools
 import json
 import random
 import struct
@@ -15,6 +17,7 @@ import torch
 from ..failures.oom import cuda_in_use
 
 _MT19937 = "624Ii"  # the struct of NumPy's global generator: its key, and the position in that
+_HEADER_BYTES = object.__basicsize__  # of any object: its type, and a count of references that keeps changing
 
 
 class RandomState(NamedTuple):
@@ -29,7 +32,7 @@ class RandomState(NamedTuple):
     def now(cls) -> RandomState:
         numpy = sys.modules.get("numpy.random")
         gpu = torch.cuda.get_rng_state() if cuda_in_use() else None
-        return cls(random.getstate(), numpy and _numpys_state(numpy), torch.get_rng_state(), gpu)
+        return cls(_pythons_state(), numpy and _numpys_state(numpy), torch.get_rng_state(), gpu)
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> RandomState:
@@ -79,6 +82,18 @@ class RanksRandomness:
         is_the_writer = saved["rank"] == self._rank
         taken = [name for name, seed in self._seeds.items() if is_the_writer or saved["seeds"][name] == seed]
         return RandomState.from_json({name: saved["state"][name] for name in taken})
+
+
+def _pythons_state() -> Any:
+    """`getstate` makes 625 objects, and most steps draw nothing here. The generator's memory shows if one has."""
+    generator: Any = random._inst
+    memory = ctypes.string_at(id(generator) + _HEADER_BYTES, _random.Random.__basicsize__ - _HEADER_BYTES)
+    return _pythons_state_while(memory, generator.gauss_next)
+
+
+@functools.lru_cache(maxsize=1)
+def _pythons_state_while(*_unchanged: object) -> Any:
+    return random.getstate()
 
 
 def _numpys_state(numpy: Any) -> bytes | None:

@@ -44,7 +44,7 @@ class TrainerState:
     def writer(self, snapshot: Snapshot, *, step_just_ended: bool) -> Callable[[Path], Path]:
         trainer = self._trainer
         place = self._place(step_just_ended)
-        state = copy.copy(trainer.state)
+        state = _twin(trainer.state)
         logged = len(state.log_history)
         scheduler = snapshot.frozen(trainer.lr_scheduler.state_dict())
         scaler = trainer.accelerator.scaler and snapshot.frozen_object(trainer.accelerator.scaler)

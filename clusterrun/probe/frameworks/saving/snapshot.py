@@ -50,8 +50,9 @@ class Weights:
     def copy(self) -> tuple[list[Any], list[Any]]:
         """Copies of the buffers and of the spot values. They are good until the next call, which uses them again."""
         buffers = self.buffers()
-        present = [(id(each), each.data_ptr(), each.shape) for each in (*buffers, *self._spots) if _is_dense(each)]
-        if present != self._copied or not all(each is None or _is_dense(each) for each in buffers):
+        tensors = [each for each in (*buffers, *self._spots) if each is not None]
+        present = [(id(each), each.data_ptr(), each.shape) for each in tensors if each.layout is torch.strided]
+        if present != self._copied or len(present) < len(tensors):  # a sparse one can't be copied in place
             self._copied = present
             self._lay_out([*buffers, *self.spot_values()])
         elif self._sources:
@@ -117,7 +118,7 @@ class Snapshot:
             self._versions.append(value._version)
             return value
         if isinstance(value, dict):
-            copied = copy.copy(value)
+            copied = value.copy() if kind is dict else copy.copy(value)
             for key, item in value.items():
                 if type(item) not in _ATOMS:
                     copied[key] = self.frozen(item)
@@ -125,7 +126,7 @@ class Snapshot:
         if kind in (list, tuple):
             # A list of numbers may be a whole run's history, too long to look through at each step.
             is_plain = len(value) > 100 and type(value[0]) in _ATOMS
-            return kind(value if is_plain else [self.frozen(item) for item in value])
+            return kind(value if is_plain else [item if type(item) in _ATOMS else self.frozen(item) for item in value])
         return value
 
     def frozen_object(self, original: Any) -> Any:

@@ -342,7 +342,7 @@ class _Attachment:
             return False  # SpeechBrain's own interval waits for the step's end too
         after_step = AfterStep.NOTHING
         if self._step_has_ended:
-            program.log({"loss": float(brain.avg_train_loss)})
+            integration.log_loss(brain.avg_train_loss)
             after_step = integration.step_ended(
                 self._step, is_whole=self._accumulates or integration.watch.optimizer_stepped
             )
