@@ -74,10 +74,10 @@ CLUSTER = Setting(
 # Time limits have runs of their own, in which they can't come between another fault and its verdict.
 LIMITED = Setting("limited", 2, ("time limit",) * 2, {}, _TWO_NODES | {"time": f"{TIME_LIMIT_SECONDS}s"})
 
-# 200 faults. A framework takes three times as long as Loop to start, so it gets fewer.
+# A little over 200 faults. A framework takes twice as long as Loop to start, so it gets fewer.
 ROUND = (
     *((program, setting) for setting in (LOCAL, CLUSTER, LIMITED, ALONE) for program in (*FRAMEWORKS, "loop")),
-    *(("loop", setting) for setting in (CLUSTER, LIMITED, ALONE, *[LOCAL] * 7)),
+    *(("loop", setting) for setting in (CLUSTER, LIMITED, *[LOCAL] * 3, *[ALONE] * 6)),
 )
 
 

@@ -73,13 +73,9 @@ ERRORS = {
 }
 KINDS = PAUSES | ERRORS
 
-# Programs and their ranks. A framework takes three times as long to start, so it gets fewer runs.
-_LIGHT = (("plain", 2), ("loop", 1), ("plain", 1), ("loop", 2))
-ROUND = tuple(
-    each
-    for ranks in (2, 1)
-    for each in (*((framework, ranks) for framework in FRAMEWORKS), *_LIGHT * 4, ("plain", ranks))
-)
+# Programs and their ranks. Each rank costs an import of torch, and a framework's costs twice that.
+_LIGHT = (("plain", 2), ("loop", 1), ("plain", 1), ("loop", 2), ("plain", 1), ("loop", 1))
+ROUND = tuple(each for ranks in (2, 1) for each in (*((name, ranks) for name in FRAMEWORKS), *_LIGHT * 3))
 
 
 def healthy_runs(seed: int, count: int) -> Iterator[Plan]:

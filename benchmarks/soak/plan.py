@@ -11,6 +11,7 @@ from typing import Any
 from tests.frameworks import toys
 
 OWN_PROGRAMS = Path(__file__).with_name("programs")
+QUICK_START = toys.PROGRAMS.parents[1] / "support" / "startup"  # most of the soak's time goes on imports
 FRAMEWORKS = toys.FRAMEWORKS
 STEPS_IN_AN_EPOCH = {"plain": 4, "loop": 4, **toys.STEPS_IN_AN_EPOCH}
 
@@ -38,7 +39,7 @@ class Training:
             "steps_in_an_epoch": STEPS_IN_AN_EPOCH[self.program],
             "first": "import staging" if staged else "",
         }
-        return {"TOY": json.dumps(options), "PYTHONPATH": f"{toys.PROGRAMS}:{OWN_PROGRAMS}"}
+        return {"TOY": json.dumps(options), "PYTHONPATH": f"{toys.PROGRAMS}:{OWN_PROGRAMS}:{QUICK_START}"}
 
 
 @dataclass(frozen=True)
