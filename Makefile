@@ -2,15 +2,21 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 # Most tests wait on other processes, so more of them run at once than there are cores.
-TEST_JOBS ?= 4
+TEST_JOBS ?= 6
+# The workers take the tests in the order of tests/support/order.py, and share the bytecode that one of them has compiled.
+PYTEST = PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n $(TEST_JOBS) --dist loadgroup --no-loadscope-reorder
 
-.PHONY: demo test lint bench soak clean
+.PHONY: demo test test-all lint bench soak clean
 
 demo: $(VENV)/.audio
 	$(BIN)/clusterrun demo
 
 test: lint
-	$(BIN)/pytest -n $(TEST_JOBS) --dist worksteal
+	$(PYTEST) -m 'not exhaustive'
+
+# Also every combination of framework, fault and place, and the like.
+test-all: lint
+	$(PYTEST)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -1,21 +1,34 @@
+import gc
 import os
 import sys
 from pathlib import Path
 
 import pytest
 
+from tests.support import order
 from tests.support.cluster import Cluster, require_slurm
 from tests.support.experiment import undisturbed  # noqa: F401 (a fixture)
 from tests.support.user import User
 
 # Without bytecode, each of a test's processes would compile clusterrun anew.
 _NOT_INHERITED = ("CLUSTERRUN_", "SLURM_", "SBATCH_", "PYTHONDONTWRITEBYTECODE")
-_MOSTLY_WAITING = ("test_scheduler.py", "test_life_cycle.py", "test_time_limits.py", "test_healthy.py")
 
 
-def pytest_collection_modifyitems(items):
-    """The scheduler's tests mostly wait. Left for the end, they would leave the cores idle."""
-    items.sort(key=lambda item: item.path.name not in _MOSTLY_WAITING)
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Collecting the tests imports torch. Garbage collection would look through all of it again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
+def pytest_collection_modifyitems(config, items):
+    if hasattr(config, "workerinput"):
+        order.spread(items)
 
 
 @pytest.fixture(autouse=True)
@@ -29,6 +42,7 @@ def own_home(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("CLUSTERRUN_HOME", str(home))
     monkeypatch.setenv("CLUSTERRUN_CLUSTER", str(home / "cluster.yaml"))
     monkeypatch.setenv("SLURM_CONF", str(home / "slurm.conf"))
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent / "support/startup"), prepend=os.pathsep)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
 

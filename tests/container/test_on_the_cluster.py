@@ -3,6 +3,8 @@
 import shutil
 from pathlib import Path
 
+import pytest
+
 from tests.support.user import DONE, story
 from tests.support.waiting import until
 
@@ -11,6 +13,7 @@ PROJECT = Path(__file__).with_name("project")
 LONGER_THE_SECOND_TIME = 'if [ -e steps.txt ]; then scontrol update JobId="$SLURM_JOB_ID" TimeLimit=10; fi'
 
 
+@pytest.mark.long
 def test_a_hydra_and_lightning_project_survives_a_time_limit_and_a_silent_oom(container, slurm, user):
     shutil.copytree(PROJECT, user.folder, dirs_exist_ok=True)
     run = user.submit(

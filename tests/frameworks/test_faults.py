@@ -13,30 +13,57 @@ RECOVERIES = {
     "kill": ("killed", "restart"),
     "planned stop": ("killed", "restart"),
 }
+# A fault for each of the four places. Each framework meets each fault, and each fault comes at each place, if one adds
+# the Trainer's planned stops below and the raised OOMs of test_unchanged.py.
+MIXED = {
+    "speechbrain": ["swallowed OOM", "kill", "raised OOM", "planned stop"],
+    "lightning": ["raised OOM", "planned stop", "swallowed OOM", "kill"],
+    "trainer": ["kill", "swallowed OOM", "kill", "swallowed OOM"],
+}
 
 
-@pytest.mark.parametrize("fault", RECOVERIES)
+def case(framework, fault):
+    always = (framework, fault) == ("trainer", "planned stop")
+    return pytest.param(framework, fault, marks=pytest.mark.long if always else pytest.mark.exhaustive)
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("framework", toys.FRAMEWORKS)
+def test_one_fault_after_another_costs_no_step_and_changes_no_weight(user, framework):
+    assert_nothing_is_lost(user, framework, MIXED[framework])
+
+
+@pytest.mark.parametrize(
+    ("framework", "fault"), [case(each, fault) for fault in RECOVERIES for each in toys.FRAMEWORKS]
+)
 def test_a_fault_at_each_place_costs_no_step_and_changes_no_weight(user, framework, fault):
+    assert_nothing_is_lost(user, framework, [fault] * 4)
+
+
+def assert_nothing_is_lost(user, framework, faults):
     first_of_epoch_2 = toys.STEPS_IN_AN_EPOCH[framework] + 1
     places = [("last", 2), ("first", first_of_epoch_2), ("epoch's end", 2), ("validation", 3)]
+    staged = [[fault, *place] for fault, place in zip(faults, places, strict=True)]
     # The ranks vote on a stop only twice a second, and quick steps would be past the next place by then.
-    seconds = 0.2 if fault == "planned stop" else 0
-    run, toy = toys.submit(user, framework, *([fault, *place] for place in places), seconds=seconds)
+    slowed = {str(attempt): 0.2 for attempt, fault in enumerate(faults, start=1) if fault == "planned stop"}
+    run, toy = toys.submit(user, framework, *staged, seconds_in_attempt=slowed)
     status = run.finish("completed")
 
-    assert [(cause, action) for cause, _, action in story(status)[:-1]] == [RECOVERIES[fault]] * 4
+    assert [(cause, action) for cause, _, action in story(status)[:-1]] == [RECOVERIES[fault] for fault in faults]
     assert story(status)[-1] == DONE
     assert toy.redone() == [0, 0, 0, 0]
     toy.assert_ends_like(toys.plain_run(user, framework))
     assert [attempt["started_over"] for attempt in status["attempts"][1:]] == [False] * 4
     assert not status["effective_batch_changed"] and toys.notes(status) == ""
-    if fault == "swallowed OOM":
-        assert all("the limit after an OOM" in attempt["evidence"][0] for attempt in status["attempts"][:-1])
-    if "OOM" in fault:
-        assert [toy.largest_pass(attempt) for attempt in (1, 2, 3, 4, 5)] == [32, 16, 8, 4, 2]
-        assert max(toy.lines("validation", 5)) == 2
-        assert status["parts"] == 16 and run.shows("at batch 8 x 8", "status")
+    for fault, attempt in zip(faults, status["attempts"], strict=False):
+        assert fault != "swallowed OOM" or "the limit after an OOM" in attempt["evidence"][0]
+
+    parts = [2 ** sum("OOM" in fault for fault in faults[:earlier]) for earlier in range(5)]
+    assert [toy.largest_pass(attempt) for attempt in (1, 2, 3, 4, 5)] == [32 // each for each in parts]
+    assert max(toy.lines("validation", 5)) == 32 // parts[-1]
+    assert status["parts"] == parts[-1]
+    if parts[2] > 1:
+        assert run.shows(f"at batch {32 // parts[2]} x {2 * parts[2]}", "status")
 
 
 @pytest.mark.parametrize("framework", toys.FRAMEWORKS)

@@ -1,8 +1,11 @@
+import pytest
+
 from tests.frameworks import shipped
 from tests.frameworks.shipped import RECORDINGS, SHRUNK
 from tests.support.user import DONE, story
 
 
+@pytest.mark.long
 def test_spawned_ranks_resume_by_epoch_at_half_the_duration_and_say_that_the_effective_batch_changed(user):
     folder = shipped.copy_job(user, "icefall")
     run = shipped.submit(user, folder / "job.yaml", staged={1: ["oom", 12]})

@@ -23,6 +23,7 @@ def assert_lightning_has_no_way_to_requeue(run):
         assert not caught >> (signal.SIGUSR1 - 1) & 1
 
 
+@pytest.mark.long
 def test_an_unmodified_program_on_two_nodes_survives_a_hang_and_leaves_requeueing_to_us(slurm, user):
     folder = shipped.copy_job(user, "lightning")
     resources = "resources.nodes=2", "resources.tasks_per_node=1", "resources.memory=8G"
@@ -39,6 +40,7 @@ def test_an_unmodified_program_on_two_nodes_survives_a_hang_and_leaves_requeuein
     assert (slurm.all_jobs(), slurm.job(1, "RestartCnt")) == (["1"], "0")
 
 
+@pytest.mark.long
 def test_with_the_callback_and_ranks_of_its_own_it_survives_a_hang_and_preemption_in_mid_epoch(slurm, user):
     folder = shipped.copy_job(user, "lightning")
     shipped.add_line(

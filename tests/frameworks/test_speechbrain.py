@@ -1,8 +1,11 @@
+import pytest
+
 from tests.frameworks import shipped
 from tests.frameworks.shipped import RECORDINGS, SHRUNK
 from tests.support.user import DONE, story
 
 
+@pytest.mark.long
 def test_an_unmodified_recipe_survives_a_hang_and_a_stop_and_uses_each_sample_once_an_epoch(user):
     folder = shipped.copy_job(user, "speechbrain")
     staged = {1: ["oom", 5], 2: ["wait", 12]}

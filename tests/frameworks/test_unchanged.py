@@ -85,7 +85,10 @@ def test_placeholders_are_used_where_the_command_has_them(user, framework, argum
     assert len(toy.final_steps()) == 4 * toys.STEPS_IN_AN_EPOCH[framework]
 
 
-@pytest.mark.parametrize("framework", toys.FRAMEWORKS)
+TESTED_ABOVE = [pytest.param(framework, marks=pytest.mark.exhaustive) for framework in ("lightning", "speechbrain")]
+
+
+@pytest.mark.parametrize("framework", ["trainer", *TESTED_ABOVE])
 def test_a_size_that_has_no_effect_gives_way_to_cutting_before_any_step_is_made(user, framework):
     run, toy = toys.submit(user, framework, OOM, ranks=1, arguments="32 {accumulation} --size {batch_size}", job=SIZE)
     status = run.finish("completed")
@@ -124,8 +127,8 @@ def test_weights_that_a_validation_has_swapped_are_not_saved_for_the_models(user
 
 @pytest.mark.parametrize("skips_done", [False, True])
 def test_of_several_folds_the_interrupted_one_is_resumed(user, skips_done):
-    options = {"folds": 3, "epochs": 2, "new_folder": True, "fault_in_fit": 1, "skips_done": skips_done}
-    run, toy = toys.submit(user, "lightning", OOM, ranks=1, **options)
+    options = {"folds": 3, "epochs": 2, "new_folder": True, "fault_in_fit": 1}
+    run, toy = toys.submit(user, "lightning", OOM, ranks=1, skips_done=skips_done, **options)
     assert story(run.finish("completed")) == [CUT, DONE]
 
     assert sorted(toy.steps(2)) == [(1, 6), (1, 7), (1, 8), *((2, step) for step in range(1, 9))]
@@ -186,22 +189,24 @@ BREAKAGES = {
     "an unknown release": (
         "import lightning.pytorch.loops.training_epoch_loop as m; m._ManualOptimization = m.loops._Loop",
         "has no Trainer.fit_loop.epoch_loop.manual_optimization.run",
+        1,
     ),
     "an error on one rank": (
         "if RANK == 1: torch.Tensor.as_strided = None",
         "TypeError: 'NoneType' object is not callable",
+        2,
     ),
 }
 
 
 @pytest.mark.parametrize("case", BREAKAGES)
 def test_it_stands_aside_with_a_note_and_the_training_is_unharmed(user, case):
-    code, words = BREAKAGES[case]
-    run, toy = toys.submit(user, "lightning", first=code, trainer={"num_sanity_val_steps": 0})
+    code, words, ranks = BREAKAGES[case]
+    run, toy = toys.submit(user, "lightning", ranks=ranks, first=code, trainer={"num_sanity_val_steps": 0})
     status = run.finish("completed")
 
     assert "The integration with Lightning stands aside" in toys.notes(status) and words in toys.notes(status)
-    assert toy.result() == toys.plain_run(user, "lightning").result()
+    assert toy.result() == toys.plain_run(user, "lightning", ranks).result()
 
 
 def test_it_attaches_where_the_programs_environment_has_no_clusterrun(user):

@@ -17,8 +17,11 @@ STEPS_IN_AN_EPOCH = {"speechbrain": 3, "lightning": 4, "trainer": 4}  # SpeechBr
 
 def environment(framework, options):
     toy = {"steps_in_an_epoch": STEPS_IN_AN_EPOCH[framework], **options}
+    env = {"TOY": json.dumps(toy), "HF_HUB_OFFLINE": "1"}
     # To try other releases of the frameworks, name their folders in FRAMEWORKS_PATH.
-    return {"TOY": json.dumps(toy), "HF_HUB_OFFLINE": "1", "PYTHONPATH": os.environ.get("FRAMEWORKS_PATH", "")}
+    if folders := os.environ.get("FRAMEWORKS_PATH"):
+        env["PYTHONPATH"] = folders
+    return env
 
 
 class Toy:

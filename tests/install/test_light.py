@@ -16,6 +16,8 @@ from tests.install.environments import ROOT, broken_packages, imported_from
 from tests.support.own_script import script
 from tests.support.user import DONE, User, program, story
 
+pytestmark = pytest.mark.xdist_group("light install")  # so that its environments are made once
+
 NOTICE = "is clusterrun's own Python, without torch. Activate your own environment"
 
 
@@ -25,6 +27,9 @@ class SiteUser(User):
         done = subprocess.run(argv, cwd=self.folder, env=os.environ | (env or {}), capture_output=True, text=True)
         assert done.returncode == expect, f"{done.stdout}\n{done.stderr}"
         return done
+
+    def _submit(self, *arguments):
+        return self.cli("submit", *arguments).stdout
 
 
 @pytest.fixture(scope="module")

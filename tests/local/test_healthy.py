@@ -140,6 +140,7 @@ def test_steps_whose_backward_pass_no_hook_sees(user):
     assert story(status) == [DONE] and status["attempts"][0]["steps"] == 24
 
 
+@pytest.mark.long
 def test_an_operation_that_outlasts_the_steps_timeout_on_the_defaults(user):
     command = program("lookalikes", "refreshes_a_preconditioner", LEAST_STEP_SECONDS + 8)
     assert story(user.submit(local=True, command=command, **TWO_RANKS).finish("completed")) == [DONE]

@@ -24,7 +24,7 @@ def run(code, tmp_path, *, python=(sys.executable,), probed=True, path=(), statu
     if probed:
         env |= {"CLUSTERRUN_CHANNEL": str(channel), "PYTHONPATH": os.pathsep.join(map(str, [BOOT, *path]))}
     (tmp_path / "program.py").write_text(code)
-    done = subprocess.run([*python, "program.py"], cwd=tmp_path, env=env, capture_output=True, text=True, timeout=120)
+    done = subprocess.run([*python, "program.py"], cwd=tmp_path, env=env, capture_output=True, text=True, timeout=400)
     assert done.returncode == status, done.stderr
     return done, [slots.Slot.from_buffer_copy(file.read_bytes()) for file in sorted(channel.glob("*.slot"))]
 

@@ -8,3 +8,4 @@ import torch._dynamo  # noqa: E402, F401 (every optimizer imports it)
 
 gc.freeze()
 gc.enable()
+gc.set_threshold(700)  # the default, which support/startup has raised

@@ -37,6 +37,7 @@ def test_a_cancellation_that_never_reached_the_node_is_not_undone_by_a_recovery(
     assert (slurm.all_jobs(), slurm.job(1, "RestartCnt")) == (["1"], "0")
 
 
+@pytest.mark.long
 def test_a_run_that_was_found_cancelled_stays_so_and_its_program_ends(slurm, user):
     run = user.submit(**STEADY)
     cancel_on_a_cut_off_node(slurm, run)
@@ -47,6 +48,7 @@ def test_a_run_that_was_found_cancelled_stays_so_and_its_program_ends(slurm, use
     assert len(run.journal().events) == events
 
 
+@pytest.mark.long
 def test_the_time_limit_is_asked_for_again_if_the_controller_was_down_at_the_start(slurm, user):
     # SLURM's commands take about 40 s to give up, which would leave a job of one minute no time to start.
     run = user.submit(**STEADY, resources={"time": "2m"}, setup=["touch began; until [ -e go ]; do sleep 0.1; done"])

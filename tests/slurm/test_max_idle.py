@@ -32,6 +32,7 @@ def test_idle_lines_end_the_run(slurm, user, key):
     assert slurm.job(1, "RestartCnt") == "0"
 
 
+@pytest.mark.long
 def test_slow_work_may_take_longer_than_that_everywhere(slurm, user):
     one_waits_for_the_other = "if [ $SLURM_NODEID = 0 ]; then {}; touch {}; else until [ -e {} ]; do sleep 1; done; fi"
     run = user.submit(

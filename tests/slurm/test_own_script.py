@@ -149,6 +149,7 @@ def test_with_via_none_a_hang_is_reported_and_left_alone(slurm, user):
     assert any("beating.py" in " ".join(process.cmdline()) for process in run.processes())
 
 
+@pytest.mark.long
 def test_where_it_cannot_be_requeued_the_next_job_goes_on_with_the_same_run(slurm, user):
     own = script(slurm, user, f"clusterrun run -- {STEADY}", REPORT, directives="--time=1 --no-requeue")
     own.submit()
@@ -167,6 +168,7 @@ def test_where_it_cannot_be_requeued_the_next_job_goes_on_with_the_same_run(slur
     assert len(own.runs()) == 2
 
 
+@pytest.mark.long
 def test_after_that_is_cut_short_goes_on_in_the_next_job_without_training_again(slurm, user):
     line = "clusterrun run 'after=[test -e finish || sleep 1000]' -- echo training"
     own = script(slurm, user, line, directives="--time=1 --no-requeue")

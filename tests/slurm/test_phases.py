@@ -1,5 +1,7 @@
 """`before`, `after` and `submit --after` on real SLURM, where a run may span several jobs."""
 
+import pytest
+
 from tests.support.user import DONE, program, story
 from tests.support.waiting import until
 
@@ -39,6 +41,7 @@ def test_a_requeue_during_after_repeats_only_that(slurm, user):
     assert made(user) == ["training", "after", "after"]
 
 
+@pytest.mark.long
 def test_a_before_that_outlasts_the_time_limit_is_not_tried_for_ever(slurm, user):
     run = user.submit(command="true", before=["sleep 1000"], resources={"time": "1m"})
     assert "`before` did not end within the allocation's time limit" in run.finish("failed")["reason"]

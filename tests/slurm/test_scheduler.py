@@ -34,6 +34,7 @@ def occupy_the_cluster(slurm, partition):
     return slurm.run("sbatch", "--parsable", "-N3", "--exclusive", "-p", partition, "-o/dev/null", "--wrap=sleep 999")
 
 
+@pytest.mark.long
 def test_the_time_limit_reached_twice(slurm, user):
     run = user.submit("resources.time=1", "recovery.max_retries=0", **STEADY)
     run.await_steps(attempt=3)
@@ -42,6 +43,7 @@ def test_the_time_limit_reached_twice(slurm, user):
     assert (status["batch_size"], slurm.all_jobs(), slurm.job(1, "RestartCnt")) == (8, ["1"], "2")
 
 
+@pytest.mark.long
 def test_a_time_limit_cut_short_by_an_admin(slurm, user):
     run = user.submit("resources.time=1h", **STEADY)
     run.await_steps()
@@ -216,6 +218,7 @@ def test_scancel_while_requeued_and_long_forgotten_with_no_accounting(make_slurm
     assert story(finish(slurm, run, "cancelled")) == [("hang", [0], "shrink")]
 
 
+@pytest.mark.long
 def test_the_controller_down_for_30_seconds(slurm, user):
     """One run is healthy throughout; the others hang during the outage, and need the controller to recover."""
     healthy = user.submit(**STEADY)

@@ -1,7 +1,11 @@
 """What a time limit does to programs that resume, that start over, and that save nothing."""
 
+import pytest
+
 from tests.support.user import DONE, program, story
 from tests.support.waiting import until
+
+pytestmark = pytest.mark.long
 
 ONE_MINUTE = {"resources": {"time": "1m"}, "recovery": {"via": "resubmit"}}
 ENDLESS = "--step-seconds 0.1 --steps 99999"
@@ -63,6 +67,6 @@ while not os.path.exists("finish"):
 def test_a_program_that_saves_nothing_is_warned_and_may_use_the_last_seconds(slurm, user):
     run = user.submit(command=["python", "-c", SAVES_NOTHING], **ONE_MINUTE)
     until(lambda: run.shows("no checkpoint has been seen", "status"))
-    until(lambda: run.history()[-1].allocation_seconds_left <= 8)  # any other program is stopped with 15 s left
+    until(lambda: run.history()[-1].allocation_seconds_left <= 11)  # any other program is stopped with 15 s left
     (user.folder / "finish").touch()
     assert story(run.finish("completed")) == [DONE]

@@ -43,6 +43,7 @@ def ended(folder, count=1):
     return {each.content.job_id: each.content for each in read_folder(folder).ended}
 
 
+@pytest.mark.long
 def test_an_admin_reads_why_one_users_gpus_are_idle(site, folder, slurm):
     """It takes a minute, since a run reports no more often."""
     ann, bob = other_users(site)

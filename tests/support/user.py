@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import psutil
+import pytest
 import yaml
 from typer.testing import CliRunner
 
@@ -44,9 +45,17 @@ class User:
         return path
 
     def submit(self, *arguments, local=False, **job):
-        done = self.cli("submit", self.job_file(**job), *arguments, "--json", *["--local"] * local)
-        self.runs.append(Run(self, Path(json.loads(done.stdout)["run_dir"])))
+        printed = self._submit(self.job_file(**job), *arguments, "--json", *["--local"] * local)
+        self.runs.append(Run(self, Path(json.loads(printed)["run_dir"])))
         return self.runs[-1]
+
+    def _submit(self, *arguments):
+        """In this process, as an interpreter's start is most of the cost. `cli` has the command as a process."""
+        with pytest.MonkeyPatch.context() as patch:
+            patch.chdir(self.folder)
+            done = CliRunner().invoke(app, ["submit", *map(str, arguments)], catch_exceptions=False)
+        assert done.exit_code == 0, done.output
+        return done.stdout
 
     def clean_up(self):
         for run in self.runs:

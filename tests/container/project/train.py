@@ -1,5 +1,7 @@
 """A Hydra and Lightning project that knows nothing of clusterrun. Its last rank swallows an out-of-memory error."""
 
+import atexit
+import gc
 import importlib.util
 import os
 import resource
@@ -7,10 +9,13 @@ import threading
 import time
 from pathlib import Path
 
-import hydra
-import lightning
-import psutil
-import torch
+gc.disable()  # the first allocation has a minute, and collections would take a quarter of these imports
+atexit.register(gc.freeze)
+
+import hydra  # noqa: E402
+import lightning  # noqa: E402
+import psutil  # noqa: E402
+import torch  # noqa: E402
 
 assert not importlib.util.find_spec("clusterrun"), "the image must not have clusterrun"
 ATTEMPT = os.environ["CLUSTERRUN_ATTEMPT"]

@@ -3,11 +3,10 @@
 STAGED maps an attempt to [what, after which step], for the last rank.
 """
 
-import atexit
-import gc
 import hashlib
 import json
 import os
+import runpy
 import sys
 import threading
 import time
@@ -15,9 +14,7 @@ from pathlib import Path
 
 
 def observe():
-    # These programs mostly import and exit, and collecting garbage makes both slower.
-    gc.disable()
-    atexit.register(gc.freeze)
+    runpy.run_path(str(Path(__file__).parents[2] / "support/startup/sitecustomize.py"))  # which this file hides
     import torch
     from torch.optim.optimizer import register_optimizer_step_post_hook
 

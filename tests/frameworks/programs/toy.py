@@ -6,17 +6,34 @@ None of them knows of clusterrun. TOY is JSON with the options below, and `fault
 
 import atexit
 import gc
+import importlib.metadata
 import json
 import os
 import random
 import signal
 import subprocess
+import sys
 import threading
 import time
 from pathlib import Path
 
 gc.disable()  # these programs mostly import and exit, and collecting garbage makes both slower
 atexit.register(gc.freeze)
+
+# Each framework would import these only because they are installed, which takes a quarter of a program's time.
+# Here they seem not to be. The shipped jobs are tested with all of them.
+OPTIONAL = {"with_lightning": ["scipy", "transformers"], "with_trainer": ["scipy", "kernels"]}
+ABSENT = OPTIONAL.get(Path(sys.argv[0]).stem, [])
+
+
+def distribution_unless_absent(name, find=importlib.metadata.distribution):
+    if name in ABSENT:
+        raise importlib.metadata.PackageNotFoundError(name)
+    return find(name)
+
+
+sys.modules.update(dict.fromkeys(ABSENT))
+importlib.metadata.distribution = distribution_unless_absent
 
 import torch  # noqa: E402
 from torch import nn  # noqa: E402
@@ -95,7 +112,7 @@ class Ledger:
         return int(next(iter(self.optimizer.state.values()), {"step": 0})["step"])
 
     def trained_on(self, samples, loss):
-        time.sleep(OPTIONS.get("seconds", 0))
+        time.sleep(OPTIONS.get("seconds_in_attempt", {}).get(ATTEMPT, OPTIONS.get("seconds", 0)))
         self.passes.append(samples)
         if self.when != self.steps + 1:
             return
