@@ -8,7 +8,7 @@ import statistics
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.frameworks import FRAMEWORKS
+from benchmarks.frameworks import FRAMEWORKS, STEADY_HEAP
 from benchmarks.results import Figure
 from benchmarks.workspace import complete, program, submit
 
@@ -18,7 +18,7 @@ def measure(folder: Path, repeats: int) -> Iterator[Figure]:
         found = []
         for number in range(repeats):
             place = folder / f"{framework}-{clips}-{number}"
-            complete(submit(place, program("attached_or_not", framework, clips)))
+            complete(submit(place, program("attached_or_not", framework, clips), env=STEADY_HEAP))
             found.append(json.loads((place / "milliseconds.json").read_text()))
         step = f"a step takes {statistics.median(repeat['none'] for repeat in found):.0f} ms"
         ratios = [repeat["ratio"] for repeat in found]

@@ -3,16 +3,22 @@
 import json
 import os
 import statistics
+import time
 from pathlib import Path
 
-from m5_fits import milliseconds_a_step
+from m5_fits import BATCH, fit
 
 PAIRS = 16
+UNTIMED_STEPS = 5  # in which DDP arranges its buckets, and the integration looks at the loss
+STEPS_A_FIT = UNTIMED_STEPS + 1 + 320 // BATCH
 
 
 def milliseconds_with(attach: str) -> float:
     os.environ["CLUSTERRUN_ATTACH"] = attach
-    return milliseconds_a_step()
+    begun_at: list[float] = []
+    fit(STEPS_A_FIT, lambda: begun_at.append(time.perf_counter()))
+    timed = begun_at[UNTIMED_STEPS:]
+    return 1000 * (timed[-1] - timed[0]) / (len(timed) - 1)
 
 
 milliseconds_with("auto")

@@ -1,7 +1,7 @@
-"""A short, timed fit of M5. The program's arguments name the framework and the batch size."""
+"""Fits of M5 that tell when each step begins. The program's arguments name the framework and the batch size."""
 
 import sys
-import time
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -11,26 +11,25 @@ from clusterrun.jobs.m5.train import M5, Clips
 from clusterrun.jobs.words import find_words
 
 BATCH = int(sys.argv[2])
-UNTIMED_STEPS = 5  # in which DDP arranges its buckets, and the integration looks at the loss
-STEPS_A_FIT = UNTIMED_STEPS + 1 + 320 // BATCH
+DISTINCT_CLIPS = 512
 
 corpus = find_words("bundled")
 clips = Clips(corpus.train, corpus.words, training=True)
-SAMPLES = [clips[n % len(clips)] for n in range(2 * BATCH * STEPS_A_FIT)]
-begun_at: list[float] = []
+CLIPS = [clips[n % len(clips)] for n in range(DISTINCT_CLIPS)]
 
 
 class Timed(torch.nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, step_begins: Callable[[], object]) -> None:
         super().__init__()
+        self.step_begins = step_begins
         self.network = M5(len(corpus.words))
 
     def forward(self, clips: torch.Tensor, labels: torch.Tensor) -> dict[str, torch.Tensor]:
-        begun_at.append(time.perf_counter())
+        self.step_begins()
         return {"loss": F.cross_entropy(self.network(clips), labels)}
 
 
-def fit_with_speechbrain(model: Timed) -> None:
+def fit_with_speechbrain(model: Timed, samples: list) -> None:
     import speechbrain as sb
 
     class Brain(sb.Brain):
@@ -49,10 +48,10 @@ def fit_with_speechbrain(model: Timed) -> None:
     checkpointer = sb.utils.checkpoints.Checkpointer("exp", {"model": model, "counter": counter})
     options = {"device": "cpu", "distributed_backend": "gloo", "noprogressbar": True}
     brain = Brain({"model": model}, torch.optim.AdamW, {}, options, checkpointer)
-    brain.fit(counter, SAMPLES, train_loader_kwargs={"batch_size": BATCH})
+    brain.fit(counter, samples, train_loader_kwargs={"batch_size": BATCH})
 
 
-def fit_with_lightning(model: Timed) -> None:
+def fit_with_lightning(model: Timed, samples: list) -> None:
     import lightning.pytorch as pl
 
     class Module(pl.LightningModule):
@@ -65,14 +64,14 @@ def fit_with_lightning(model: Timed) -> None:
     module = Module()
     module.model = model
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    pl.Trainer(accelerator="cpu", devices=2, max_epochs=1, **quiet).fit(module, DataLoader(SAMPLES, BATCH))
+    pl.Trainer(accelerator="cpu", devices=2, max_epochs=1, **quiet).fit(module, DataLoader(samples, BATCH))
 
 
-def fit_with_trainer(model: Timed) -> None:
+def fit_with_trainer(model: Timed, samples: list) -> None:
     import transformers
 
-    def collate(samples):
-        return dict(zip(("clips", "labels"), torch.utils.data.default_collate(samples), strict=True))
+    def collate(batch):
+        return dict(zip(("clips", "labels"), torch.utils.data.default_collate(batch), strict=True))
 
     arguments = transformers.TrainingArguments(
         "exp",
@@ -82,11 +81,10 @@ def fit_with_trainer(model: Timed) -> None:
         disable_tqdm=True,
         save_strategy="no",
     )
-    transformers.Trainer(model, arguments, collate, SAMPLES).train()
+    transformers.Trainer(model, arguments, collate, samples).train()
 
 
-def milliseconds_a_step() -> float:
-    begun_at.clear()
-    globals()[f"fit_with_{sys.argv[1]}"](Timed())
-    timed = begun_at[UNTIMED_STEPS:]
-    return 1000 * (timed[-1] - timed[0]) / (len(timed) - 1)
+def fit(steps: int, step_begins: Callable[[], object]) -> None:
+    """One epoch, with at least so many steps on each of two ranks."""
+    samples = [CLIPS[n % len(CLIPS)] for n in range(2 * BATCH * steps)]
+    globals()[f"fit_with_{sys.argv[1]}"](Timed(step_begins), samples)

@@ -22,7 +22,12 @@ SECONDS_A_REPEAT = 1.5
 PACED_SECONDS = 0.01
 STEPS_A_BLOCK = 20
 BLOCKS_A_REPEAT = 12
-WRAPPED = (torch.autograd, "backward"), (_BaseDataLoaderIter, "__next__"), (torch.optim.Optimizer, "zero_grad")
+WRAPPED = (
+    (torch.autograd, "backward"),
+    (_BaseDataLoaderIter, "__next__"),
+    (_BaseDataLoaderIter, "_next_index"),
+    (torch.optim.Optimizer, "zero_grad"),
+)
 WRAPPERS = [getattr(owner, name) for owner, name in WRAPPED]
 HOOKED = WRAPPERS, dict(optimizer_hooks), dict(hooks_before_step)
 BARE = [wrapper.__wrapped__ for wrapper in WRAPPERS], {}, {}

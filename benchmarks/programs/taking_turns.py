@@ -1,18 +1,17 @@
-"""Makes a short fit of M5 whenever a file says that its turn has come, and answers with the time of a step."""
+"""Makes one fit of M5 that outlasts its turns. Rank 0 writes down when each step begins.
 
-import itertools
+taking_turns.py FRAMEWORK BATCH SECONDS
+"""
+
 import os
+import sys
 import time
 from pathlib import Path
 
-import torch
-from m5_fits import milliseconds_a_step
+from m5_fits import BATCH, fit
 
-for turn in itertools.count():
-    while not Path(f"turn-{turn}").exists():
-        time.sleep(0.05)
-    milliseconds = milliseconds_a_step()
-    torch.distributed.barrier()
-    if os.environ["RANK"] == "0":
-        Path("partial").write_text(str(milliseconds))
-        Path("partial").replace(f"milliseconds-{turn}")
+MOST_CLIPS_A_SECOND = 10_000  # several times what a core manages
+STEPS = int(sys.argv[3]) * MOST_CLIPS_A_SECOND // BATCH
+
+with Path("steps" if os.environ["RANK"] == "0" else os.devnull).open("w", buffering=1) as steps:
+    fit(STEPS, lambda: print(time.monotonic(), file=steps))
