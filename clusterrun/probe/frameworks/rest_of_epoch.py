@@ -78,6 +78,8 @@ class RecordedBatches:
         self.epoch = Epoch(self._size, [])
         self._random_state = RandomState()  # at the epoch's beginning
         self._resumed: _Resumed | None = None
+        # A loader passes us by if its `__iter__` is a generator, or if its persistent workers were started earlier.
+        self._is_read = False
 
     @classmethod
     def of(cls, loader: object, ranks: Ranks, job_size: int | None, *, lists_any: bool) -> RecordedBatches | None:
@@ -106,6 +108,7 @@ class RecordedBatches:
         return self._draw(iter(self.program_sampler))
 
     def _draw(self, drawn: Iterator[Indices]) -> Iterator[Indices]:
+        self._is_read = True
         resumed = self._resumed
         self._resumed = None
         self.epoch = Epoch(self._size, [], loaded=self.epoch.loaded if resumed else None)
@@ -140,7 +143,7 @@ class RecordedBatches:
             own = json.dumps(value, default=operator.index, separators=(",", ":"))
         except TypeError:  # the indices are no plain values
             own = ""
-        shared = self._ranks.gather(own)
+        shared = self._ranks.gather(own if self._is_read else "")
         self.epoch = self.epoch._replace(shared=shared if all(shared) else [], loaded=None)
 
     def go_on(self, place: dict[str, Any], length: float, *, multiple: int = 1, skips: bool = True) -> int | None:

@@ -189,7 +189,7 @@ class _Attachment:
                 f"{self._loaded.path.name} gives its place in the epoch only as a count of batches. If the batch size "
                 "was another then, part of this epoch's data is repeated or skipped."
             )
-        elif self._batches is None and not skips_itself and brain.step:
+        elif not skips_itself and brain.step:
             integration.ranks.tell(
                 "SpeechBrain can't find its place in this loader: this epoch may repeat and skip data."
             )

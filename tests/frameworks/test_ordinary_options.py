@@ -1,0 +1,32 @@
+"""Options that many programs use, and the programs in programs/ don't."""
+
+import pytest
+from torch.utils.data import DataLoader
+
+from tests.frameworks.in_process import SAMPLES, Brain, Module, attempt, fit
+
+
+class StartsLate(DataLoader):
+    def __iter__(self):
+        yield from super().__iter__()
+
+
+def already_started():
+    loader = DataLoader(SAMPLES, 4, num_workers=1, persistent_workers=True)
+    next(iter(loader))
+    return loader
+
+
+@pytest.mark.parametrize("make_loader", [lambda: StartsLate(SAMPLES, 4), already_started])
+def test_batches_that_were_never_seen_are_not_taken_for_done(tmp_path, make_loader):
+    for number, module in (1, Module(fails_at=2)), (2, Module()):
+        with attempt(number, tmp_path) as notes:
+            fit(module, tmp_path, make_loader())
+    assert len(module.batches) == 11 and "may repeat and skip data" in notes[0]
+
+
+def test_nor_are_they_in_speechbrain(tmp_path):
+    for number, brain in (1, Brain(tmp_path, fails_at=2)), (2, Brain(tmp_path)):
+        with attempt(number, tmp_path) as notes:
+            brain.train(StartsLate(SAMPLES, 4))
+    assert len(brain.model.batches) >= 11 and "may repeat and skip data" in notes[0]
