@@ -1,6 +1,10 @@
 """Options that many programs use, and the programs in programs/ don't."""
 
+import pickle
+
+import lightning.pytorch as pl
 import pytest
+import torch
 from torch.utils.data import DataLoader
 
 from tests.frameworks.in_process import SAMPLES, Brain, Module, attempt, fit
@@ -30,3 +34,26 @@ def test_nor_are_they_in_speechbrain(tmp_path):
         with attempt(number, tmp_path) as notes:
             brain.train(StartsLate(SAMPLES, 4))
     assert len(brain.model.batches) >= 11 and "may repeat and skip data" in notes[0]
+
+
+class PicklesItsCollate(DataLoader):
+    """As a loader does whose workers are spawned."""
+
+    def __iter__(self):
+        self.copied_trainer = pickle.loads(pickle.dumps(self.collate_fn)).__self__.trainer
+        return super().__iter__()
+
+
+class Data(pl.LightningDataModule):
+    def collate(self, samples):
+        return torch.tensor(samples)
+
+    def train_dataloader(self):
+        return PicklesItsCollate(SAMPLES, 4, collate_fn=self.collate)
+
+
+def test_a_data_modules_method_can_be_sent_to_a_spawned_worker(tmp_path):
+    with attempt(1, tmp_path):
+        trainer = pl.Trainer(accelerator="cpu", max_epochs=1, limit_val_batches=0, default_root_dir=tmp_path)
+        trainer.fit(Module(), Data())
+    assert trainer.global_step == 4 and trainer.train_dataloader.copied_trainer.max_epochs == 1

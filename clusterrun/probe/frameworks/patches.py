@@ -30,6 +30,15 @@ def wrap_for_good(cls: type, name: str, wrapper: Callable[..., Any]) -> None:
         setattr(getattr(cls, name), _INSTALLED, True)
 
 
+class _WrappedMethod(functools.partial):  # type: ignore[type-arg]
+    """A pickle or a copy of its owner gets the original: a spawned loader worker may be sent the whole Trainer."""
+
+    pickled: Any  # an owner that is being unpickled has no attributes of its own yet, so `getattr` finds its class's
+
+    def __reduce__(self) -> Any:
+        return self.pickled
+
+
 class Patches:
     """Changes to objects, classes and modules, which last until `undo` or the end of a `with` block."""
 
@@ -49,6 +58,12 @@ class Patches:
     def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         """Calls of `owner.name` go to `wrapper`, with the original before their arguments."""
         original = getattr(owner, name)
+        if not (inspect.isclass(owner) or inspect.ismodule(owner)):
+            method = _WrappedMethod(wrapper, original)
+            functools.update_wrapper(method, original)
+            method.pickled = (functools.partial, (original,)) if name in vars(owner) else (getattr, (owner, name))
+            self.set(owner, name, method)
+            return
 
         @functools.wraps(original)
         def wrapped(*args: Any, **kwargs: Any) -> Any:

@@ -96,6 +96,10 @@ class RecordedBatches:
             raise AttributeError(name)
         return getattr(self.program_sampler, name)
 
+    def __reduce__(self) -> Any:
+        """A spawned worker may be sent the loader itself. It gets the program's sampler."""
+        return operator.getitem, ([self.program_sampler], 0)
+
     def __len__(self) -> int:
         return len(self.program_sampler)
 
