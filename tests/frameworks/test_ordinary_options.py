@@ -57,3 +57,53 @@ def test_a_data_modules_method_can_be_sent_to_a_spawned_worker(tmp_path):
         trainer = pl.Trainer(accelerator="cpu", max_epochs=1, limit_val_batches=0, default_root_dir=tmp_path)
         trainer.fit(Module(), Data())
     assert trainer.global_step == 4 and trainer.train_dataloader.copied_trainer.max_epochs == 1
+
+
+class AveragesItsLosses(Module):
+    def on_train_epoch_start(self):
+        self.losses = []
+
+    def training_step(self, batch, batch_idx):
+        self.losses.append(super().training_step(batch, batch_idx))
+        self.log("train_loss", self.losses[-1])
+        return self.losses[-1]
+
+    def on_train_epoch_end(self):
+        torch.stack(self.losses).mean()
+
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
+        return [optimizer], [{"scheduler": plateau, "monitor": "train_loss"}]
+
+
+def test_hooks_that_need_the_epochs_batches_do_not_fail_a_resume_after_its_last(tmp_path):
+    for number, module in (1, AveragesItsLosses(fails_after=4)), (2, AveragesItsLosses()):
+        with attempt(number, tmp_path) as notes:
+            fit(module, tmp_path, callbacks=[pl.callbacks.EarlyStopping("train_loss")])
+    assert len(module.batches) == 8
+    assert len(notes) == 3 and "AveragesItsLosses.on_train_epoch_end failed" in notes[0]
+
+
+class ReportsItsLastBatch(Brain):
+    def on_stage_end(self, stage, stage_loss, epoch=None):
+        self.reported = self.model.batches[-1]
+
+
+def test_nor_does_a_recipes_on_stage_end(tmp_path):
+    for number, brain in (1, ReportsItsLastBatch(tmp_path, fails_after=4)), (2, ReportsItsLastBatch(tmp_path)):
+        with attempt(number, tmp_path) as notes:
+            brain.train()
+    assert len(brain.model.batches) == 8 and "on_stage_end failed there (IndexError" in notes[0]
+
+
+class FailsAtEachEpochsEnd(Module):
+    def on_train_epoch_end(self):
+        raise KeyError
+
+
+def test_once_a_batch_is_made_a_hooks_error_is_the_programs_again(tmp_path):
+    with attempt(1, tmp_path):
+        fit(FailsAtEachEpochsEnd(fails_at=4), tmp_path)
+    with attempt(2, tmp_path), pytest.raises(KeyError):
+        fit(FailsAtEachEpochsEnd(), tmp_path)

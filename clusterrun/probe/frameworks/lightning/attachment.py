@@ -10,6 +10,7 @@ from typing import Any, Callable
 import torch
 
 from ... import program
+from .. import empty_epoch
 from ..attaching import is_automatic, say_stands_aside, was_asked
 from ..integration import Integration
 from ..patches import Patches, UnknownHooks, require, wrap_for_good
@@ -98,6 +99,7 @@ class _Attachment:
         self._from_this_run = False
         self._resumption: resuming.Resumption | None = None
         self._shared_epoch = -1
+        self._has_only_resumed = False  # and has fetched no training batch yet
         self._fetching = False  # the next batch whose precision is converted is a training batch
         self._moment: str | None = None  # of the save that is under way
         self._is_resumable = False  # the checkpoint that was dumped last
@@ -216,6 +218,7 @@ class _Attachment:
     def _train(self, run: Callable[[], None]) -> None:
         self.integration.step = self._trainer.global_step
         if self._resumption:
+            self._has_only_resumed = True
             self._resumption.before_the_loop(self.integration.ended_before if self._from_this_run else None)
         run()
 
@@ -240,8 +243,15 @@ class _Attachment:
             on_advance_start()
 
     def _end_epoch(self, on_advance_end: Callable[[], None]) -> None:
+        trainer = self._trainer
+        ranks = self.integration.ranks
         self._between_steps()
-        on_advance_end()
+        with Patches() as patches:
+            if self._has_only_resumed:
+                for owner in [trainer.lightning_module, *trainer.callbacks]:
+                    empty_epoch.forgive(owner, "on_train_epoch_end", patches, ranks)
+                empty_epoch.forgive(trainer.fit_loop.epoch_loop, "update_lr_schedulers", patches, ranks)
+            on_advance_end()
 
     def _between_steps(self) -> None:
         if self._batches is not None:  # any other loader may have saved state, which is a batch ahead by the next step
@@ -287,7 +297,7 @@ class _Attachment:
     def _batch_fetched(self, convert_input: Callable[[Any], Any], batch: Any) -> Any:
         if not self._fetching:
             return convert_input(batch)
-        self._fetching = False
+        self._fetching = self._has_only_resumed = False
         trainer = self._trainer
         if self._batches is not None and self._shared_epoch != trainer.current_epoch:
             self._shared_epoch = trainer.current_epoch

@@ -14,6 +14,7 @@ from speechbrain.utils import checkpoints, distributed
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ... import program
+from .. import empty_epoch
 from ..attaching import ASKED, is_automatic, say_stands_aside, was_asked
 from ..cutting.parts import Part, parts_of
 from ..fit_batches import length_of
@@ -95,6 +96,7 @@ class _Attachment:
         self._loader: Any = None
         self._batches: RecordedBatches | None = None
         self._loaded: Any = None
+        self._until_a_batch = Patches()  # from a resume in mid-epoch
         self._is_first_of_epoch = True
         self._accumulating = False  # in a batch after which no optimizer should step
         self._step_has_ended = False
@@ -122,6 +124,7 @@ class _Attachment:
             raise
         finally:
             hook.remove()
+            self._until_a_batch.undo()
         self._integration.end(None)
         if self._integration.cutter.cuts:
             setattr(brain, _LAST_FIT, self._cut_evaluation)
@@ -172,6 +175,7 @@ class _Attachment:
             brain.step = 0
             integration.restore_randomness()
             return
+        empty_epoch.forgive(brain, "on_stage_end", self._until_a_batch, integration.ranks)
         # SpeechBrain skips and counts the batches that are done, so its own files stay true.
         skips_itself = hasattr(self._loader, "_speechbrain_recovery_skip_to")
         factor = brain.grad_accumulation_factor
@@ -290,6 +294,7 @@ class _Attachment:
     def _fit_batch(self, original: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any) -> Any:
         brain = self._brain
         integration = self._integration
+        self._until_a_batch.undo()
         if self._is_first_of_epoch and self._batches is not None:
             self._batches.share()
         self._is_first_of_epoch = False
