@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from tests.frameworks.in_process import SAMPLES, Brain, Module, attempt, fit
+from tests.frameworks.in_process import SAMPLES, Brain, Model, Module, arguments_for, attempt, fit, train
 
 
 class StartsLate(DataLoader):
@@ -107,3 +107,21 @@ def test_once_a_batch_is_made_a_hooks_error_is_the_programs_again(tmp_path):
         fit(FailsAtEachEpochsEnd(fails_at=4), tmp_path)
     with attempt(2, tmp_path), pytest.raises(KeyError):
         fit(FailsAtEachEpochsEnd(), tmp_path)
+
+
+STOPS = {
+    "*-step-*-clusterrun.ckpt": lambda folder: fit(Module(), folder, enable_checkpointing=False),
+    "exp/checkpoint-*": lambda folder: train(Model(), arguments_for(folder)),
+}
+
+
+@pytest.mark.parametrize("pattern", STOPS)
+def test_a_planned_stop_removes_only_its_own_fits_older_checkpoints(tmp_path, pattern):
+    def steps_after_stops(run, stops):
+        for number in range(1, stops + 1):
+            with attempt(number, tmp_path / run, told_to_stop=True, CHECKPOINT_KEEP=1):
+                STOPS[pattern](tmp_path)
+        return sorted(path.name.removesuffix("-clusterrun.ckpt")[-1] for path in tmp_path.glob(pattern))
+
+    assert steps_after_stops("one", 3) == ["3"]
+    assert steps_after_stops("another", 2) == ["2", "3"]

@@ -325,6 +325,17 @@ class Integration:
                     self._fit.folder.add_own(entry, path)
         program.saved(self._steps_before + step)
 
+    def displaced_by(self, extra: str) -> list[str]:
+        """The job has had `extra` saved in the program's folder. Returns the earlier ones that are now too many.
+
+        They are known from the fit's record, and not by their names: other fits and runs may share that folder.
+        """
+        if self._fit is None:
+            return []
+        extras = [*(each for each in self._fit.record.extras if each != extra), extra]
+        self._fit.update(extras=extras[-self.settings.keep :])
+        return extras[: -self.settings.keep]
+
     def stop(self) -> NoReturn:
         if self.ranks.rank == 0:
             print(f"clusterrun: Stopping as asked, with a checkpoint of step {self.step}.", flush=True)

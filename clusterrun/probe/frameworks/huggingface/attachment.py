@@ -330,7 +330,8 @@ class _Attachment:
 
     def _mark(self, folder: Path) -> None:
         if self._extra:
-            own_folder.mark_as_ours(folder, self._integration.settings.keep, self._trainer.state.best_model_checkpoint)
+            displaced = self._integration.displaced_by(str(folder.absolute()))
+            own_folder.mark_as_ours(folder, displaced, self._trainer.state.best_model_checkpoint)
         else:
             own_folder.mark_as_the_trainers(folder)
 

@@ -12,10 +12,9 @@ def mark_as_the_trainers(folder: Path) -> None:
     (folder / _MARK).unlink(missing_ok=True)
 
 
-def mark_as_ours(folder: Path, keep: int, best: str | None) -> None:
-    """And remove the oldest of ours."""
+def mark_as_ours(folder: Path, displaced: list[str], best: str | None) -> None:
+    """And remove the `displaced`, unless the Trainer has since made one its own, or found it the best."""
     (folder / _MARK).touch()
-    ours = [mark.parent for mark in folder.parent.glob(f"checkpoint-*/{_MARK}")]
-    for old in sorted(ours, key=lambda path: (len(path.name), path.name))[:-keep]:
-        if not best or old.name != Path(best).name:
+    for old in map(Path, displaced):
+        if (old / _MARK).exists() and not (best and old.name == Path(best).name):
             shutil.rmtree(old, ignore_errors=True)

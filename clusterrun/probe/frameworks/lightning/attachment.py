@@ -289,7 +289,7 @@ class _Attachment:
         after_step = integration.step_ended(trainer.global_step, is_whole=is_whole)
         if after_step is not AfterStep.NOTHING:
             self._moment = resuming.STEP_ENDED
-            own_folder.save(trainer, integration.settings.keep)
+            own_folder.save(trainer, integration.displaced_by)
             self._moment = None
         if after_step is AfterStep.SAVE_AND_STOP:
             integration.stop()

@@ -2,29 +2,25 @@
 
 from __future__ import annotations
 
-import re
 from pathlib import Path
-from typing import Any
-
-# An earlier release's names have a `=`, which Hydra's overrides refuse. They count towards `checkpoint.keep` too.
-_OURS = re.compile(r"epoch[-=]\d+-step[-=](\d+)-clusterrun\.ckpt")
+from typing import Any, Callable
 
 
-def save(trainer: Any, keep: int) -> None:
+def save(trainer: Any, displaced_by: Callable[[str], list[str]]) -> None:
     own = trainer.checkpoint_callback
     folder = getattr(own, "dirpath", None) or trainer.default_root_dir
     last = None
     if getattr(own, "save_last", None):  # then the program may resume from "last"
         # ModelCheckpoint writes beside a `last.ckpt` that it doesn't know for its own, and leaves that one for good.
         last = own.last_model_path = own.last_model_path or _name_for_last(trainer, own)
-    trainer.save_checkpoint(f"{folder}/epoch-{trainer.current_epoch}-step-{trainer.global_step}-clusterrun.ckpt")
+    path = f"{folder}/epoch-{trainer.current_epoch}-step-{trainer.global_step}-clusterrun.ckpt"
+    trainer.save_checkpoint(path)
     if last:
         if trainer.is_global_zero and Path(last).is_symlink():
             Path(last).unlink()
         trainer.save_checkpoint(last)
-    steps = {path: _OURS.fullmatch(path.name) for path in Path(folder).glob("*-clusterrun.ckpt")}
-    for _, path in sorted((int(name[1]), path) for path, name in steps.items() if name)[:-keep]:
-        trainer.strategy.remove_checkpoint(path)
+    for old in displaced_by(path):
+        trainer.strategy.remove_checkpoint(old)
 
 
 def _name_for_last(trainer: Any, own: Any) -> str:

@@ -36,6 +36,7 @@ class Fit:
     ending: Sequence[Any] | None = None  # the `Ending` of the last time that it did
     batches: dict[str, Any] = field(default_factory=dict)  # for `batch_plan.py`
     losses: list[Any] = field(default_factory=list)  # for `cutting/losses.py`
+    extras: list[str] = field(default_factory=list)  # what the job has had saved in the program's folder, oldest first
 
 
 def earlier_fit(now: Identity, attempt: int, fits: Sequence[Fit], resumed_after: int = 0) -> Fit | None:
