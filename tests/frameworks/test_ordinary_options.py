@@ -125,3 +125,13 @@ def test_a_planned_stop_removes_only_its_own_fits_older_checkpoints(tmp_path, pa
 
     assert steps_after_stops("one", 3) == ["3"]
     assert steps_after_stops("another", 2) == ["2", "3"]
+
+
+@pytest.mark.parametrize(("told_to_stop", "batches"), [(False, [12, 2]), (True, [1, 11])])
+def test_checkpoints_in_an_object_store_do_not_stand_in_for_the_runs_own(tmp_path, told_to_stop, batches):
+    modules = Module(), Module()
+    for number, module in enumerate(modules, start=1):
+        with attempt(number, tmp_path, told_to_stop=told_to_stop and number == 1, CHECKPOINT_EVERY_STEPS=5):
+            store = pl.callbacks.ModelCheckpoint(f"memory://{tmp_path.name}", every_n_train_steps=1)
+            fit(module, tmp_path, callbacks=[store])
+    assert [len(module.batches) for module in modules] == batches

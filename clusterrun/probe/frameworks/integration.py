@@ -317,12 +317,11 @@ class Integration:
                 self._note_own_checkpoint(step, path)
 
     def _note_own_checkpoint(self, step: int, path: Path) -> None:
-        self._restart_the_interval(step)
-        if self._fit is not None and self._commits is not None:
-            entry = self._commits.entry_for_own(step)
-            if self.ranks.rank == 0:
-                with contextlib.suppress(OSError):  # such as one that is not on a file system
-                    self._fit.folder.add_own(entry, path)
+        # One that is in an object store, or is still being written by a thread, does not stand in for ours.
+        with contextlib.suppress(OSError):
+            if self._commits is not None:
+                self._commits.saved_by_the_program(step, path if self.ranks.rank == 0 else None)
+            self._restart_the_interval(step)
         program.saved(self._steps_before + step)
 
     def displaced_by(self, extra: str) -> list[str]:
@@ -337,6 +336,8 @@ class Integration:
         return extras[: -self.settings.keep]
 
     def stop(self) -> NoReturn:
+        if self._commits is not None and self._commits.has_unsaved_steps and not self._commits.obstacle:
+            self._save_alone()  # the next attempt would not find what the framework has saved
         if self.ranks.rank == 0:
             print(f"clusterrun: Stopping as asked, with a checkpoint of step {self.step}.", flush=True)
         raise PlannedStop(program.PLANNED_STOP_STATUS)

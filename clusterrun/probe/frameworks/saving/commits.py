@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
+from pathlib import Path
 from typing import Any, Callable, Iterator
 
 import torch
@@ -52,10 +53,11 @@ class FitCommits(CommittedStep[Commit]):
     def save_periodically(self) -> None:
         self._save_alone()
 
-    def entry_for_own(self, step: int) -> Entry:
-        """The program has saved a checkpoint that can be resumed from, which is newer than any commit so far."""
+    def saved_by_the_program(self, step: int, path: Path | None) -> None:
+        """That checkpoint is newer than any commit so far. One rank gives the `path`, and raises if it is not there."""
+        if path is not None:
+            self._folder.add_own(Entry(self._settings.attempt, self._commits, True, step), path)
         self._saved_commit = self._commits
-        return Entry(self._settings.attempt, self._commits, True, step)
 
     @property
     def has_committed(self) -> bool:

@@ -92,6 +92,8 @@ class FitFolder:
 
     def add_own(self, entry: Entry, path: Path) -> None:
         """Note a checkpoint that the framework has just written, wherever the program keeps them."""
+        if not _files(path):
+            raise FileNotFoundError(path)
         shutil.rmtree(self.path / entry.name, ignore_errors=True)
         partial = Path(tempfile.mkdtemp(".partial", f"{entry.name}.", self.path))
         _write(partial / "entry.json", {"path": os.path.abspath(path), "files": _fingerprints(path)})
