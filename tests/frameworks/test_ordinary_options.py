@@ -135,3 +135,24 @@ def test_checkpoints_in_an_object_store_do_not_stand_in_for_the_runs_own(tmp_pat
             store = pl.callbacks.ModelCheckpoint(f"memory://{tmp_path.name}", every_n_train_steps=1)
             fit(module, tmp_path, callbacks=[store])
     assert [len(module.batches) for module in modules] == batches
+
+
+SHRUNK_ONCE = {"BATCH_SIZE": 4, "ACCUMULATION": 2, "ACCUMULATION_FIRST": 1, "ACCUMULATION_GROWS": 1}
+
+
+def test_folds_that_share_their_arguments_each_have_the_accumulation_doubled_once(tmp_path):
+    arguments = arguments_for(tmp_path, num_train_epochs=1, save_strategy="no")
+    with attempt(1, tmp_path, **SHRUNK_ONCE):
+        assert [train(Model(), arguments).state.global_step for _ in range(2)] == [2, 2]
+
+
+def test_so_does_a_second_fit_of_one_trainer_or_brain(tmp_path):
+    with attempt(1, tmp_path, **SHRUNK_ONCE):
+        trainer = fit(Module(), tmp_path, max_epochs=1)
+        trainer.fit_loop.max_epochs = 2
+        trainer.fit(trainer.lightning_module, DataLoader(SAMPLES, 4), DataLoader(SAMPLES, 16))
+        brain = Brain(tmp_path)
+        brain.train()
+        brain.counter.limit = 4
+        brain.train()
+    assert (trainer.global_step, brain.optimizer_step) == (2 * 2, 4 * 2)

@@ -210,11 +210,13 @@ class _Attachment:
         with integration.guarded():
             inner = cutting.collating_loader(loader)
             cutter.obstacle = cutting.obstacle(trainer, loader, cutter.can_cut(inner))
-            trainer.args.gradient_accumulation_steps = integration.plan_batches(
+            accumulation = integration.plan_batches(
                 trainer.args.gradient_accumulation_steps,
                 loader,
                 accumulates=not trainer.is_deepspeed_enabled,  # its configuration is final by now
             )
+            # For this fit only: the next may have the same arguments, and would grow it again.
+            integration.patches.set(trainer.args, "gradient_accumulation_steps", accumulation)
             if cutter.cuts:
                 cutter.look_at(trainer.model)
                 self._in_parts.cut(inner, integration.patches)

@@ -209,7 +209,8 @@ class _Attachment:
             scheduled = any(type(each).__name__ == "GradientAccumulationScheduler" for each in trainer.callbacks)
             accumulates = trainer.lightning_module.automatic_optimization and not scheduled
             own = trainer.accumulate_grad_batches
-            trainer.accumulate_grad_batches = integration.plan_batches(own, self._loader, accumulates=accumulates)
+            accumulation = integration.plan_batches(own, self._loader, accumulates=accumulates)
+            integration.patches.set(trainer, "accumulate_grad_batches", accumulation)  # a later fit would grow it again
             cutter.look_at(trainer.lightning_module)
         self._batches = integration.recorder_for(self._loader) if len(loaders) == 1 else None
 

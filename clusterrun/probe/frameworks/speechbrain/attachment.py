@@ -223,7 +223,7 @@ class _Attachment:
                 cutter.obstacle = cutting.obstacle(brain, cutter.can_cut(loader))
                 factor = integration.plan_batches(brain.grad_accumulation_factor, loader, accumulates=True)
                 if factor != brain.grad_accumulation_factor:
-                    brain.grad_accumulation_factor = factor
+                    integration.patches.set(brain, "grad_accumulation_factor", factor)  # for this fit only
                 cutter.look_at(brain.modules)
             self._batches = integration.recorder_for(loader)
             if is_first and self._loaded is not None:
