@@ -1,5 +1,6 @@
 """Options that many programs use, and the programs in programs/ don't."""
 
+import contextlib
 import pickle
 
 import lightning.pytorch as pl
@@ -7,7 +8,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from tests.frameworks.in_process import SAMPLES, Brain, Model, Module, arguments_for, attempt, fit, train
+from tests.frameworks.in_process import SAMPLES, Brain, Fault, Model, Module, arguments_for, attempt, fit, train
 
 
 class StartsLate(DataLoader):
@@ -156,3 +157,18 @@ def test_so_does_a_second_fit_of_one_trainer_or_brain(tmp_path):
         brain.counter.limit = 4
         brain.train()
     assert (trainer.global_step, brain.optimizer_step) == (2 * 2, 4 * 2)
+
+
+@pytest.mark.parametrize("fault", [{}, {"fails_at": 5}, {"fails_at": 6}, {"fails_after": 4}])
+def test_a_loader_with_a_generator_of_its_own_shuffles_as_in_a_plain_run(tmp_path, fault):
+    def batches_of(module):
+        with contextlib.suppress(Fault):
+            fit(module, tmp_path, DataLoader(SAMPLES, 4, shuffle=True, generator=torch.Generator().manual_seed(1)))
+        return module.batches
+
+    plain = batches_of(Module())
+    with attempt(1, tmp_path):
+        first = batches_of(Module(**fault))
+    with attempt(2, tmp_path) as notes:
+        second = batches_of(Module())
+    assert first + second == plain and not notes

@@ -78,6 +78,7 @@ class Integration:
         # An unchanged program still hears of a SIGTERM. One with the added line has left that to us.
         self._programs_sigterm_handler = None if asked else signal.getsignal(signal.SIGTERM)
         self._undo = contextlib.ExitStack()
+        self._loaders_generators: list[torch.Generator] = []
         self._saved_random_state: RandomState | None = None
         self._saved_after_fetch = False
         self._saved_step = 0
@@ -126,6 +127,7 @@ class Integration:
 
     def recorder_for(self, loader: Any) -> RecordedBatches | None:
         batches = RecordedBatches.of(loader, self.ranks, self.batches.size_in_force, lists_any=self.asked)
+        self._loaders_generators = [] if batches is None else batches.generators
         if batches is not None and not loader.num_workers:  # then its samples draw from this process's generators
             batches.at_the_place = self.restore_randomness
         return batches
@@ -171,7 +173,7 @@ class Integration:
 
     def place(self, *, after_fetch: bool = False) -> Callable[[], dict[str, Any]]:
         """Take the place now, to be spelt out if it is ever saved. `after_fetch` of the next step's first batch."""
-        state = RandomState.now()
+        state = RandomState.now(self._loaders_generators)
         size = self.batches.size_in_force
         return lambda: {
             "format": PLACE_FORMAT,
@@ -194,7 +196,7 @@ class Integration:
         if state is not None and after_fetch >= self._saved_after_fetch:
             self._saved_random_state = None
             with self.guarded():
-                state.restore()
+                state.restore(self._loaders_generators)
 
     # Steps
 

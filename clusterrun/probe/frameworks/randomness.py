@@ -1,4 +1,4 @@
-"""The state of the generators that a program draws from: Python's, NumPy's, torch's and the GPU's."""
+"""The state of the generators that a program draws from: Python's, NumPy's, torch's, the GPU's and its loader's."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import random
 import struct
 import sys
 import zlib
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Sequence
 
 import torch
 
@@ -27,12 +27,14 @@ class RandomState(NamedTuple):
     numpy: Any = None
     cpu: torch.Tensor | None = None
     gpu: torch.Tensor | None = None
+    loaders: Sequence[Any] = ()  # the seed and the state of each generator that the program has given its loader
 
     @classmethod
-    def now(cls) -> RandomState:
+    def now(cls, loaders: Sequence[torch.Generator] = ()) -> RandomState:
         numpy = sys.modules.get("numpy.random")
         gpu = torch.cuda.get_rng_state() if cuda_in_use() else None
-        return cls(_pythons_state(), numpy and _numpys_state(numpy), torch.get_rng_state(), gpu)
+        own = [(each.initial_seed(), each.get_state()) for each in loaders]
+        return cls(_pythons_state(), numpy and _numpys_state(numpy), torch.get_rng_state(), gpu, own)
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> RandomState:
@@ -43,13 +45,19 @@ class RandomState(NamedTuple):
             numpy and bytes.fromhex(numpy),
             _from_hex(saved.get("cpu")),
             _from_hex(saved.get("gpu")),
+            [(seed, _from_hex(state)) for seed, state in saved.get("loaders", ())],
         )
 
     def as_json(self) -> dict[str, Any]:
         numpy = self.numpy and self.numpy.hex()
-        return {"python": self.python, "numpy": numpy, "cpu": _to_hex(self.cpu), "gpu": _to_hex(self.gpu)}
+        torchs = {"cpu": _to_hex(self.cpu), "gpu": _to_hex(self.gpu)}
+        loaders = [(seed, _to_hex(state)) for seed, state in self.loaders]
+        return {"python": self.python, "numpy": numpy, **torchs, "loaders": loaders}
 
-    def restore(self) -> None:
+    def restore(self, loaders: Sequence[torch.Generator] = ()) -> None:
+        for generator, (seed, state) in zip(loaders, self.loaders):
+            if generator.initial_seed() == seed:  # or it is another rank's
+                generator.set_state(state)
         if self.python:
             random.setstate(self.python)
         if self.numpy and "numpy.random" in sys.modules:

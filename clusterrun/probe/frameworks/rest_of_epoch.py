@@ -19,7 +19,8 @@ import operator
 import zlib
 from typing import Any, Callable, Iterator, List, NamedTuple
 
-from torch.utils.data import DataLoader, IterableDataset
+import torch
+from torch.utils.data import DataLoader, IterableDataset, RandomSampler
 
 from ..notes import tell
 from .randomness import RandomState
@@ -70,6 +71,7 @@ class RecordedBatches:
         self.program_sampler: Any = loader.batch_sampler
         self.batches: list[Indices] = []  # of the epoch under way, where it is listed
         self.at_the_place: Callable[[], None] = lambda: None  # called just before the first batch after a resume
+        self.generators = _generators_of(loader)
         self._ranks = ranks
         self._fixed_size = fixed_batch_size(loader)
         self._size = self._fixed_size or job_size
@@ -107,8 +109,8 @@ class RecordedBatches:
         # A loader with workers calls this twice and reads only the second. The sampler is started each time, as it
         # would be without us, since starting it may draw random numbers.
         if self._resumed and self._resumed.replay:
-            RandomState.from_json(self._resumed.replay["ranks"][self._ranks.rank]).restore()
-        self._random_state = RandomState.now()
+            RandomState.from_json(self._resumed.replay["ranks"][self._ranks.rank]).restore(self.generators)
+        self._random_state = RandomState.now(self.generators)
         return self._draw(iter(self.program_sampler))
 
     def _draw(self, drawn: Iterator[Indices]) -> Iterator[Indices]:
@@ -203,11 +205,19 @@ def _can_be_listed_ahead(sampler: Any) -> bool:
     """Whether reading the whole epoch at once draws what reading it batch by batch would."""
     if type(sampler).__iter__.__qualname__.startswith("DistributedSampler"):
         return True  # it and its wrappers list the epoch themselves
+    if type(sampler).__iter__ is RandomSampler.__iter__ and sampler.generator is not None:
+        return False  # it draws once more when it is read past its end, which a framework may never do
     is_known = getattr(type(sampler).__iter__, "__module__", "builtins").partition(".")[0] in _KNOWN_PACKAGES
     if not is_known:
         return False
     inner = vars(sampler).get("sampler") if inspect.isgeneratorfunction(type(sampler).__iter__) else None
     return inner is None or not hasattr(type(inner), "__iter__") or _can_be_listed_ahead(inner)
+
+
+def _generators_of(loader: DataLoader[Any]) -> list[torch.Generator]:
+    owners = loader, getattr(loader.batch_sampler, "sampler", None)
+    given = [getattr(owner, "generator", None) for owner in owners]
+    return list({id(each): each for each in given if isinstance(each, torch.Generator)}.values())
 
 
 def _samples(batch_sampler: Any) -> float:
