@@ -172,3 +172,18 @@ def test_a_loader_with_a_generator_of_its_own_shuffles_as_in_a_plain_run(tmp_pat
     with attempt(2, tmp_path) as notes:
         second = batches_of(Module())
     assert first + second == plain and not notes
+
+
+AVERAGES = {
+    "EMA": lambda: pl.callbacks.EMAWeightAveraging(decay=0.9),
+    "SWA": lambda: pl.callbacks.StochasticWeightAveraging(0.05, swa_epoch_start=1, device="cpu"),
+}
+
+
+@pytest.mark.parametrize("kind", AVERAGES)
+def test_a_fit_that_had_ended_leaves_the_module_with_its_averaged_weights_again(tmp_path, kind):
+    modules = Module(), Module()
+    for number, module in enumerate(modules, start=1):
+        with attempt(number, tmp_path):
+            fit(module, tmp_path, callbacks=[AVERAGES[kind]()])
+    assert not modules[1].batches and modules[1].layer.weight.item() == modules[0].layer.weight.item()

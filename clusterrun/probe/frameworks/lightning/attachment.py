@@ -222,6 +222,8 @@ class _Attachment:
             self._has_only_resumed = True
             self._resumption.before_the_loop(self.integration.ended_before if self._from_this_run else None)
         run()
+        if self._has_only_resumed and self._from_this_run:
+            resuming.take_the_average(self._trainer)
 
     def _begin(self, on_run_start: Callable[[], None]) -> None:
         trainer = self._trainer

@@ -39,6 +39,16 @@ def _global_step_of(path: Any) -> int:
     return int(step)
 
 
+def take_the_average(trainer: Any) -> None:
+    """A fit that is resumed at its end has no `on_train_end`, where the module would get its averaged weights."""
+    for callback in trainer.callbacks:
+        names = {cls.__name__ for cls in type(callback).__mro__}
+        # With BatchNorm, SWA has a last epoch on the average, so the checkpoint holds that already.
+        is_swa = "StochasticWeightAveraging" in names and not getattr(callback, "_model_contains_batch_norm", True)
+        if is_swa or "WeightAveraging" in names:
+            callback.on_train_end(trainer, trainer.lightning_module)
+
+
 class Resumption:
     def __init__(self, trainer: Any, integration: Integration, place: dict[str, Any]) -> None:
         self._trainer = trainer
