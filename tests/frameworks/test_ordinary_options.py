@@ -6,6 +6,7 @@ import pickle
 import lightning.pytorch as pl
 import pytest
 import torch
+import transformers
 from torch.utils.data import DataLoader
 
 from tests.frameworks.in_process import SAMPLES, Brain, Fault, Model, Module, arguments_for, attempt, fit, train
@@ -187,3 +188,11 @@ def test_a_fit_that_had_ended_leaves_the_module_with_its_averaged_weights_again(
         with attempt(number, tmp_path):
             fit(module, tmp_path, callbacks=[AVERAGES[kind]()])
     assert not modules[1].batches and modules[1].layer.weight.item() == modules[0].layer.weight.item()
+
+
+def test_the_trainer_makes_no_step_after_a_resumed_evaluation_has_stopped_it_early(tmp_path):
+    for number, model in (1, Model(fails_in=2)), (2, Model()):
+        with attempt(number, tmp_path):
+            arguments = arguments_for(tmp_path, eval_strategy="steps", eval_steps=3, metric_for_best_model="loss")
+            trainer = train(model, arguments, callbacks=[transformers.EarlyStoppingCallback(1)])
+    assert trainer.state.global_step == 6

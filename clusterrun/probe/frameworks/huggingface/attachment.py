@@ -240,7 +240,8 @@ class _Attachment:
         trainer = self._trainer
         ended_before = self._integration.ended_before  # perhaps early
         last_step = ended_before.step if ended_before else trainer.state.max_steps
-        if self._from_this_run and trainer.state.global_step >= last_step:
+        has_stopped_early = trainer.control.should_training_stop  # in the evaluation that was due
+        if self._from_this_run and (trainer.state.global_step >= last_step or has_stopped_early):
             trainer.control.should_training_stop = True  # resumed at its last step, the Trainer would make one more
             return [], None
         return self._in_parts.fetch(get_batch_samples, *args)
