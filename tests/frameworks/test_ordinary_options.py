@@ -196,3 +196,14 @@ def test_the_trainer_makes_no_step_after_a_resumed_evaluation_has_stopped_it_ear
             arguments = arguments_for(tmp_path, eval_strategy="steps", eval_steps=3, metric_for_best_model="loss")
             trainer = train(model, arguments, callbacks=[transformers.EarlyStoppingCallback(1)])
     assert trainer.state.global_step == 6
+
+
+def test_a_checkpoint_at_a_validations_end_is_followed_by_the_same_shuffle(tmp_path):
+    """The fit ends with an epoch that has no validation, and so no checkpoint. The next attempt makes that again."""
+    batches = []
+    for number in 1, 2:
+        with attempt(number, tmp_path):
+            module = Module()
+            fit(module, tmp_path, DataLoader(SAMPLES, 4, shuffle=True), check_val_every_n_epoch=2)
+        batches.append(module.batches)
+    assert batches[1] == batches[0][8:]

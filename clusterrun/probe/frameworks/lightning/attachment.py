@@ -248,6 +248,7 @@ class _Attachment:
     def _end_epoch(self, on_advance_end: Callable[[], None]) -> None:
         trainer = self._trainer
         ranks = self.integration.ranks
+        self.integration.restore_randomness()  # of a checkpoint at the validation's end, before the next epoch is drawn
         self._between_steps()
         with Patches() as patches:
             if self._has_only_resumed:
