@@ -10,6 +10,7 @@ from clusterrun.records.heartbeat import Heartbeat
 from clusterrun.rules.ranks import has_left
 
 _OUT_OF_REACH = (Activity.STOPPED, Activity.EXITED, Activity.UNSEEN)
+_NONE_ABLE = "no rank could save (none can while its optimizer changes the weights, or if the state is sharded)"
 
 
 def saved_step(ranks: Sequence[Heartbeat]) -> int:
@@ -67,9 +68,7 @@ def describe_rescue(ranks: Sequence[Heartbeat], saved_before: int, obstacle: str
     last = f"the checkpoint of step {saved_before}" if saved_before > 0 else "the start"
     if saved > saved_before:
         return f"Saved step {saved}, which keeps the {_steps(saved - max(0, saved_before))} made since {last}."
-    why = (
-        obstacle or "no rank could save (none can while its optimizer changes the weights, or if the state is sharded)"
-    )
+    why = obstacle or (_NONE_ABLE if reachable(ranks) else "no rank was left that could be asked to save")
     return f"No checkpoint could be taken: {why}. Going back to {last} costs {_steps(reached - max(0, saved))}."
 
 
