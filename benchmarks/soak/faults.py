@@ -16,7 +16,7 @@ STEPS_A_FAULT = 4
 TIME_LIMIT_SECONDS = 120  # a framework must get to its first step well within it, on a busy machine too
 
 IN_A_PASS = ("forward", "backward", "validation")
-ANYWHERE = (*IN_A_PASS, "loading", "before the optimizer", "after the optimizer", "epoch's end")
+ANYWHERE = (*IN_A_PASS, "loading", "optimizer's start", "optimizer's end", "epoch's end")
 OUTSIDE = "outside"  # the program waits for the soak, and then makes slow steps, in which the fault comes
 
 

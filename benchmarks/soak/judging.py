@@ -78,7 +78,7 @@ def judge(plan: Plan, seen: Seen, undisturbed: Sequence[float]) -> Report:
         if sorted(each.rank for each in occurrences) != list(incident.ranks):
             problem = "it did not come as planned"
         elif plan.faults:
-            problem = _misjudgement(incident, seen.status.attempts[occurrences[0].attempt - 1])
+            problem = _misjudgement(incident, seen.status.attempts[occurrences[0].attempt - 1], plan.training.ranks)
         else:
             problem = None
         if problem:
@@ -88,13 +88,13 @@ def judge(plan: Plan, seen: Seen, undisturbed: Sequence[float]) -> Report:
     return report
 
 
-def _misjudgement(fault: Incident, attempt: Attempt) -> str | None:
+def _misjudgement(fault: Incident, attempt: Attempt, ranks: int) -> str | None:
     kind, diagnosis = faults.KINDS[fault.kind], attempt.diagnosis
     if diagnosis is None:
         return f"attempt {attempt.number} has no diagnosis"
     if diagnosis.cause is not kind.cause:
         return f"attempt {attempt.number} was put down to {diagnosis.cause}: {diagnosis.summary}"
-    if kind.blames_its_rank and diagnosis.culprit_ranks != fault.ranks:
+    if kind.blames_its_rank and ranks > 1 and diagnosis.culprit_ranks != fault.ranks:
         return f"attempt {attempt.number} was blamed on ranks {list(diagnosis.culprit_ranks)}"
     return None
 

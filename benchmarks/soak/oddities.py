@@ -44,13 +44,13 @@ class Kind:
     changes_the_weights: bool = False
 
 
-_ANYWHERE = ("loading", "forward", "backward", "validation", "epoch's end", "after the optimizer")
+_ANYWHERE = ("loading", "forward", "backward", "validation", "epoch's end", "optimizer's end")
 
 PAUSES = {
     "slow start": Kind(("start",), Length.UNDER_STARTUP_TIMEOUT),
     "slow loader": Kind(("loading",), Length.UNDER_PAUSE_TIMEOUT),
-    "slow step": Kind(("forward", "backward", "before the optimizer"), Length.UNDER_STEP_TIMEOUT),
-    "idle between steps": Kind(("validation", "epoch's end", "after the optimizer"), Length.UNDER_PAUSE_TIMEOUT),
+    "slow step": Kind(("forward", "backward", "optimizer's start", "optimizer's end"), Length.UNDER_STEP_TIMEOUT),
+    "idle between steps": Kind(("validation", "epoch's end"), Length.UNDER_PAUSE_TIMEOUT),
     "long validation": Kind(("validation",), Length.OVER_PAUSE_TIMEOUT),
     "slow save": Kind(("saving",), Length.OVER_PAUSE_TIMEOUT, Who.FIRST),
     "rank 0 works alone": Kind(("epoch's end", "exit"), Length.OVER_PAUSE_TIMEOUT, Who.FIRST),

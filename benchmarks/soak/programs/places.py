@@ -23,8 +23,8 @@ def listen(reach: Callable[..., None]) -> None:
     _call_first(toy.LEDGER, "epoch_ends", lambda: reach("epoch's end"))
     _call_first(_MapDatasetFetcher, "fetch", lambda *_: reach("loading"))
     _call_first(torch, "save", lambda contents, target, **_: reach("saving", contents, target))
-    register_optimizer_step_pre_hook(lambda *_: reach("before the optimizer"))
-    register_optimizer_step_post_hook(lambda *_: reach("after the optimizer"))
+    register_optimizer_step_pre_hook(lambda *_: reach("optimizer's start"))
+    register_optimizer_step_post_hook(lambda *_: reach("optimizer's end"))
     atexit.register(reach, "exit")
     reach("start")
 

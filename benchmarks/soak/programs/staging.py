@@ -29,7 +29,7 @@ class Stage:
     def reach(self, place: str, *at_hand: Any) -> None:
         if threading.current_thread() is not threading.main_thread():  # as in a rescue
             return
-        self.has_stepped |= place == "after the optimizer"
+        self.has_stepped |= place == "optimizer's end"
         # Before its first step, an attempt that hangs would be given all of startup_timeout.
         step = toy.LEDGER.steps + 1 if self.has_stepped else 0
         if self.slow_since:
