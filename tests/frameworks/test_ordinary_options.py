@@ -7,7 +7,7 @@ import lightning.pytorch as pl
 import pytest
 import torch
 import transformers
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 
 from tests.frameworks.in_process import SAMPLES, Brain, Fault, Model, Module, arguments_for, attempt, fit, train
 
@@ -207,3 +207,26 @@ def test_a_checkpoint_at_a_validations_end_is_followed_by_the_same_shuffle(tmp_p
             fit(module, tmp_path, DataLoader(SAMPLES, 4, shuffle=True), check_val_every_n_epoch=2)
         batches.append(module.batches)
     assert batches[1] == batches[0][8:]
+
+
+class FailsBetweenEpochs(pl.Callback):
+    def on_train_epoch_start(self, trainer, module):
+        if trainer.current_epoch:
+            raise Fault
+
+
+@pytest.mark.parametrize("limits", [{"max_steps": 100}, {"max_steps": 12, "max_epochs": None}], ids=["both", "steps"])
+def test_max_steps_does_not_make_a_resume_at_an_epochs_end_count_an_empty_epoch(tmp_path, limits):
+    def batches(folder, *callbacks):
+        module = Module()
+        loader = DataLoader(SAMPLES, 4, sampler=DistributedSampler(SAMPLES, 1, 0))  # shuffled by the epoch's number
+        saving = pl.callbacks.ModelCheckpoint(save_on_train_epoch_end=True)
+        fit(module, folder, loader, callbacks=[saving, *callbacks], **limits)
+        return module.batches
+
+    plain = batches(tmp_path / "plain")
+    with attempt(1, tmp_path):
+        batches(tmp_path, FailsBetweenEpochs())
+    with attempt(2, tmp_path):
+        resumed = batches(tmp_path)
+    assert resumed == plain[4:]

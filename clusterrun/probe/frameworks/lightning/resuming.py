@@ -63,10 +63,20 @@ class Resumption:
         trainer = self._trainer
         if ended_before and trainer.global_step >= ended_before.step and self._moment != STEP_ENDED:
             trainer.should_stop = True  # no checkpoint holds that it had stopped early
+        self._begin_a_new_epoch_if_the_last_had_ended()
         # At `max_steps` Lightning would not enter the loop, and so leave out the last validation.
         loop = trainer.fit_loop.epoch_loop
         self._lent_a_step = self._moment == STEP_ENDED and loop.max_steps == self._trainer.global_step
         loop.max_steps += self._lent_a_step
+
+    def _begin_a_new_epoch_if_the_last_had_ended(self) -> None:
+        """With `max_steps`, Lightning takes every checkpoint for one in mid-epoch, and would count an empty epoch."""
+        fit_loop = self._trainer.fit_loop
+        epochs = fit_loop.epoch_progress.current
+        if fit_loop.restarting and not self._moment and epochs.ready == epochs.started == epochs.processed:
+            # `bool()` is False. Unlike a lambda, it can be pickled with the Trainer for a spawned worker.
+            self._integration.patches.set(fit_loop, "_iteration_based_training", bool)
+            fit_loop.restarting = False
 
     def find_the_place(self, batches: RecordedBatches | None) -> None:
         trainer = self._trainer
