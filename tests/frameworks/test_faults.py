@@ -1,8 +1,11 @@
 """Each framework, unchanged and with no key in its job file, meets each fault at each place. It loses nothing."""
 
+import itertools
+
 import pytest
 
 from tests.frameworks import toys
+from tests.support.covering import cases
 from tests.support.user import DONE, story
 
 pytestmark = pytest.mark.timeout(1200)  # each start of a library can take minutes on a busy machine
@@ -22,19 +25,15 @@ MIXED = {
 }
 
 
-def case(framework, fault):
-    always = (framework, fault) == ("trainer", "planned stop")
-    return pytest.param(framework, fault, marks=pytest.mark.long if always else pytest.mark.exhaustive)
-
-
 @pytest.mark.long
 @pytest.mark.parametrize("framework", toys.FRAMEWORKS)
 def test_one_fault_after_another_costs_no_step_and_changes_no_weight(user, framework):
     assert_nothing_is_lost(user, framework, MIXED[framework])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
-    ("framework", "fault"), [case(each, fault) for fault in RECOVERIES for each in toys.FRAMEWORKS]
+    ("framework", "fault"), cases(itertools.product(toys.FRAMEWORKS, RECOVERIES), always=[("trainer", "planned stop")])
 )
 def test_a_fault_at_each_place_costs_no_step_and_changes_no_weight(user, framework, fault):
     assert_nothing_is_lost(user, framework, [fault] * 4)
@@ -66,12 +65,16 @@ def assert_nothing_is_lost(user, framework, faults):
         assert run.shows(f"at batch {32 // parts[2]} x {2 * parts[2]}", "status")
 
 
-@pytest.mark.parametrize("framework", toys.FRAMEWORKS)
-def test_an_undisturbed_run_is_the_plain_one_to_the_last_bit(user, framework):
+@pytest.mark.parametrize(
+    ("framework", "ranks"),
+    cases(itertools.product(toys.FRAMEWORKS, [1, 2]), always=[("speechbrain", 2), ("lightning", 1), ("trainer", 1)]),
+)
+def test_an_undisturbed_run_is_the_plain_one_to_the_last_bit(user, framework, ranks):
     """With dropout, so that one random number more or less would show. Our checkpoints stay out of its folder."""
-    run, toy = toys.submit(user, framework, dropout=0.2, job={"checkpoint": {"every": 2, "keep": 2}})
+    options = {"dropout": 0.2, "batch_norm": ranks == 1}  # test_unchanged.py has the same plain run of one rank
+    run, toy = toys.submit(user, framework, ranks=ranks, job={"checkpoint": {"every": 2, "keep": 2}}, **options)
     status = run.finish("completed")
-    plain = toys.plain_run(user, framework, dropout=0.2)
+    plain = toys.plain_run(user, framework, ranks, **options)
 
     assert toy.result() == plain.result() and toy.final_steps() == plain.final_steps()
     assert len(list(toy.folder.glob("exp/*"))) == len(list(plain.folder.glob("exp/*")))

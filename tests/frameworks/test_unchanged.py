@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.frameworks import toys
+from tests.support.covering import cases
 from tests.support.user import DONE, story
 
 pytestmark = pytest.mark.timeout(1200)  # each start of a library can take minutes on a busy machine
@@ -85,10 +86,7 @@ def test_placeholders_are_used_where_the_command_has_them(user, framework, argum
     assert len(toy.final_steps()) == 4 * toys.STEPS_IN_AN_EPOCH[framework]
 
 
-TESTED_ABOVE = [pytest.param(framework, marks=pytest.mark.exhaustive) for framework in ("lightning", "speechbrain")]
-
-
-@pytest.mark.parametrize("framework", ["trainer", *TESTED_ABOVE])
+@pytest.mark.parametrize("framework", cases(toys.FRAMEWORKS, always=["trainer"]))  # the test above has the others
 def test_a_size_that_has_no_effect_gives_way_to_cutting_before_any_step_is_made(user, framework):
     run, toy = toys.submit(user, framework, OOM, ranks=1, arguments="32 {accumulation} --size {batch_size}", job=SIZE)
     status = run.finish("completed")

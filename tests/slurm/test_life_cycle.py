@@ -1,10 +1,12 @@
 """A run's life where SLURM, the node or the folder fails it."""
 
+import itertools
 import json
 import shutil
 
 import pytest
 
+from tests.support.covering import cases
 from tests.support.user import DONE, program, story
 from tests.support.waiting import until
 
@@ -64,9 +66,14 @@ def test_the_time_limit_is_asked_for_again_if_the_controller_was_down_at_the_sta
     run.finish("completed")
 
 
-@pytest.mark.parametrize("local", [False, True], ids=["on SLURM", "on this machine"])
-@pytest.mark.parametrize("how", ["deleted", "moved"])
-def test_a_run_that_has_lost_its_folder_is_listed_and_can_be_cancelled(slurm, user, how, local):
+@pytest.mark.parametrize(
+    ("how", "where"),
+    cases(
+        itertools.product(["deleted", "moved"], ["SLURM", "local"]), always=[("deleted", "SLURM"), ("moved", "local")]
+    ),
+)
+def test_a_run_that_has_lost_its_folder_is_listed_and_can_be_cancelled(slurm, user, how, where):
+    local = where == "local"
     program_without_files = "import time, clusterrun\nwhile True: clusterrun.beat(); time.sleep(0.05)"
     run = user.submit(local=local, command=["python", "-c", program_without_files])
     run.await_steps()

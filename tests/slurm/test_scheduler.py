@@ -1,6 +1,7 @@
 """Everything that SLURM, its admins and its users do to a job."""
 
 import contextlib
+import itertools
 import re
 import signal
 import subprocess
@@ -11,6 +12,7 @@ import psutil
 import pytest
 
 from clusterrun.runs.journal.store import Journal
+from tests.support.covering import cases
 from tests.support.experiment import assert_same_experiment
 from tests.support.user import DONE, Run, program, story
 from tests.support.waiting import until
@@ -128,9 +130,11 @@ def test_a_lost_node_whose_processes_run_on_is_fenced_off(slurm, user, frozen):
     assert [attempt["cause"] for attempt in finish(slurm, run)["attempts"]] == ["node_failure", None]
 
 
-@pytest.mark.parametrize("via", ["auto", "requeue"])
-@pytest.mark.parametrize("nodes", [1, 3], ids=["is excluded", "is kept where the job needs it"])
-def test_a_node_with_a_broken_gpu(slurm, user, nodes, via):
+@pytest.mark.parametrize(
+    ("nodes", "via"),
+    cases(itertools.product([1, 3], ["auto", "requeue"]), always=[(1, "auto"), (1, "requeue"), (3, "auto")]),
+)
+def test_a_node_with_a_broken_gpu_is_excluded_unless_the_job_needs_it(slurm, user, nodes, via):
     broken = "echo 'RuntimeError: CUDA error: uncorrectable ECC error encountered'; exit 1"
     command = f'if [ "$RANK$CLUSTERRUN_ATTEMPT" = 01 ]; then {broken}; fi; {program("beating", "--steps 40")}'
     run = user.submit(command=command, resources={"nodes": nodes}, batch={"size": 8}, recovery={"via": via})

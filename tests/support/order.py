@@ -19,7 +19,7 @@ def spread(items):
     for item in items:
         if mark := item.get_closest_marker("xdist_group"):
             groups[mark.args[0]].append(item)
-        elif item.get_closest_marker("long"):
+        elif item.get_closest_marker("long") and not item.get_closest_marker("exhaustive"):  # those would leave a gap
             long.append(item)
         elif {"user", "make_slurm"} & {*item.fixturenames}:
             runs[item.path].append(item)

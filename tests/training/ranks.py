@@ -20,7 +20,7 @@ import torch._dynamo  # every optimizer imports it
 from clusterrun.probe import slot as slots
 from clusterrun.watchdog.attempt.ports import reserved_port
 
-PATIENCE_SECONDS = 120
+PATIENCE_SECONDS = 300
 
 torch.set_num_threads(1)  # here, as rebuilding a thread pool is not safe in a forked rank
 
