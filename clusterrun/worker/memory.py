@@ -13,8 +13,8 @@ from clusterrun.worker.image_servers import without_image_servers
 
 # A reading walks each process's pages, and holds up its allocations meanwhile. So readings get rarer as they get
 # dearer, and as the attempt gets older.
-_REST_PER_SECOND_SPENT = 50
-_REST_PER_SECOND_OF_AGE = 0.01
+_REST_PER_SECOND_SPENT = 100
+_REST_PER_SECOND_OF_AGE = 0.03  # the rule for leaks keeps no readings that are closer than this
 _FIRST_READINGS = 16  # these come sooner, so that a quick leak shows too
 _FIRST_REST_PER_SECOND_SPENT = 5
 
