@@ -67,14 +67,24 @@ ALONE = Setting("alone", 1, tuple(kind for kind in _WITHOUT_SLURM if kind != "SI
 CLUSTER = Setting(
     "cluster",
     2,
-    ("preemption", "preemption", "requeue", "lost node", "swallowed OOM", "SIGKILL", "killed supervisor"),
+    (
+        "preemption",
+        "preemption",
+        "requeue",
+        "lost node",
+        "swallowed OOM",
+        "SIGKILL",
+        "killed worker",
+        "killed supervisor",
+    ),
     {},
     _TWO_NODES | {"partition": "low", "time": "1h"},
 )
 # Time limits have runs of their own, in which they can't come between another fault and its verdict.
 LIMITED = Setting("limited", 2, ("time limit",) * 2, {}, _TWO_NODES | {"time": f"{TIME_LIMIT_SECONDS}s"})
 
-# A little over 200 faults. A framework takes twice as long as Loop to start, so it gets fewer.
+# Over 200 faults, of which the default count leaves out the last.
+# A framework takes twice as long as Loop to start, so it gets fewer.
 ROUND = (
     *((program, setting) for setting in (LOCAL, CLUSTER, LIMITED, ALONE) for program in (*FRAMEWORKS, "loop")),
     *(("loop", setting) for setting in (CLUSTER, LIMITED, *[LOCAL] * 3, *[ALONE] * 6)),
