@@ -324,6 +324,7 @@ def test_a_run_on_another_cluster_is_not_taken_for_dead(slurm, user, tmp_path):
     assert story(finish(slurm, run)) == [DONE]
 
 
+@pytest.mark.long
 def test_a_healthy_run_and_its_watcher_leave_the_controller_alone(slurm, user):
     def calls():
         counts = re.findall(r"(REQUEST_\w+)\s+\(\s*\d+\) count:(\d+)", slurm.run("sdiag"))

@@ -15,12 +15,12 @@ LAST_GROUP = 0.9
 
 def spread(items):
     """Tests that start runs are handed out one by one. Each file's other tests stay together, with their fixtures."""
-    long, runs, groups = [], collections.defaultdict(list), collections.defaultdict(list)
+    long, runs, groups = (collections.defaultdict(list) for _ in range(3))
     for item in items:
         if mark := item.get_closest_marker("xdist_group"):
             groups[mark.args[0]].append(item)
-        elif item.get_closest_marker("long") and not item.get_closest_marker("exhaustive"):  # those would leave a gap
-            long.append(item)
+        elif _is_long(item):
+            long[item.path.parent].append(item)  # those in frameworks/ compute, and those in slurm/ wait
         elif {"user", "make_slurm"} & {*item.fixturenames}:
             runs[item.path].append(item)
         else:
@@ -28,14 +28,22 @@ def spread(items):
             item.add_marker(pytest.mark.xdist_group(name))
             groups[name].append(item)
 
-    places = _evenly(long, LAST_LONG_TEST)
-    for number, of_a_file in enumerate(runs.values()):
-        places |= _evenly(of_a_file, 1, offset=number / len(runs))
+    places = _interleaved(long.values(), LAST_LONG_TEST) | _interleaved(runs.values(), 1)
     # Backwards, as training/ and watchdog/ have the groups that take longest.
-    for name, place in _evenly([*reversed(groups)], LAST_GROUP).items():
-        places |= dict.fromkeys(groups[name], place)
+    for number, group in enumerate(reversed(groups.values())):
+        places |= dict.fromkeys(group, LAST_GROUP * number / len(groups))
     items.sort(key=places.get)
 
 
-def _evenly(things, end, offset=0):
-    return {thing: end * (number + offset) / len(things) for number, thing in enumerate(things)}
+def _is_long(item):
+    """`make test` drops the exhaustive ones only after this, and they would leave a gap."""
+    return item.get_closest_marker("long") and not item.get_closest_marker("exhaustive")
+
+
+def _interleaved(lists, end):
+    """A place from 0 to `end` for each item. Each list is spread over that whole range, a little behind the last."""
+    return {
+        item: end * (number + turn / len(lists)) / len(items)
+        for turn, items in enumerate(lists)
+        for number, item in enumerate(items)
+    }
