@@ -83,6 +83,7 @@ class Integration:
         self._saved_after_fetch = False
         self._saved_step = 0
         self._saved_at = 0.0
+        self._extras: list[str] = []  # see `displaced_by`; outside a run, there is no record to hold them
         self._loss_due_at = 0.0
         self._has_stepped = False
         self._between_steps = False  # a validation or an epoch's end has come since the last commit
@@ -331,10 +332,11 @@ class Integration:
 
         They are known from the fit's record, and not by their names: other fits and runs may share that folder.
         """
-        if self._fit is None:
-            return []
-        extras = [*(each for each in self._fit.record.extras if each != extra), extra]
-        self._fit.update(extras=extras[-self.settings.keep :])
+        earlier = self._fit.record.extras if self._fit else self._extras
+        extras = [*(each for each in earlier if each != extra), extra]
+        self._extras = extras[-self.settings.keep :]
+        if self._fit:
+            self._fit.update(extras=self._extras)
         return extras[: -self.settings.keep]
 
     def stop(self) -> NoReturn:
