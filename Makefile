@@ -28,7 +28,7 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(ONLY)
 
-soak: $(VENV)/.audio
+soak: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.soak
 
 $(BIN)/python:
