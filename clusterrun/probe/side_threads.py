@@ -39,10 +39,11 @@ class SideThread:
     """
 
     def __init__(self, run: Callable[[SideThread], None]) -> None:
+        self._run = run
         self._working = _thread.allocate_lock()
         self._started = _thread.allocate_lock()
         self._started.acquire()
-        _thread.start_new_thread(self._main, (run,))
+        _thread.start_new_thread(self._main, ())
         if not self._started.acquire(timeout=60):
             raise RuntimeError("a new thread did not start")
 
@@ -54,14 +55,15 @@ class SideThread:
         finally:
             self._working.acquire()
 
-    def _main(self, run: Callable[[SideThread], None]) -> None:
+    def _main(self) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, _BLOCKED_SIGNALS)
         with _sleeping_instead_of_unwinding(), self._working:
             _work_locks.add(self._working)
             self._started.release()
             try:
-                run(self)
+                self._run(self)
             finally:
+                del self._run  # it may hold the last reference to tensors, and freeing those is work in C++ too
                 _work_locks.discard(self._working)
 
 

@@ -185,6 +185,11 @@ if WHO == "sampler":
     c10d = types.SimpleNamespace(GroupMember=types.SimpleNamespace(WORLD=group), _world=world)
     slot.world_size = 2
     sys.modules["torch.distributed.distributed_c10d"] = c10d
+elif WHO == "ending":  # as the SIGTERM watcher does after a fit, with the last reference to that fit's tensors
+    Tensor = type("Tensor", (), {"__del__": staticmethod(call_torch)})
+    fit_ended = threading.Event()
+    importlib.import_module("_clusterrun_probe.side_threads").SideThread(lambda _, held=Tensor(): fit_ended.wait())
+    fit_ended.set()
 else:
     program.offer_rescue(call_torch)
     slot.rescues_requested = 1
@@ -195,7 +200,7 @@ sys.exit(3)
 
 
 @every_python
-@pytest.mark.parametrize("who", ["sampler", "rescue"])
+@pytest.mark.parametrize("who", ["sampler", "rescue", "ending"])
 def test_a_thread_that_returns_from_torch_during_teardown_neither_aborts_nor_holds_up_the_exit(
     who, version, native_library, tmp_path
 ):
