@@ -22,7 +22,7 @@ from clusterrun.watchdog.attempt.ports import reserved_port
 
 PATIENCE_SECONDS = 300
 
-torch.set_num_threads(1)  # here, as rebuilding a thread pool is not safe in a forked rank
+torch.set_num_threads(1)  # before any fork, as changing a thread pool's size is not safe in a forked rank
 
 
 def wait_until(condition):
@@ -54,6 +54,8 @@ class Ranks:
 
     def _run(self, main, rank, environment):
         os.setpgid(0, 0)
+        # After a fork, the first thread to ask for torch's pool makes a new one. If two ask at once, torch aborts.
+        torch.set_num_threads(1)
         channel = self.folder / str(rank)
         channel.mkdir()
         os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank), CLUSTERRUN_CHANNEL=str(channel))
