@@ -21,8 +21,9 @@ def test_what_a_resumption_repeats_and_skips(tmp_path, monkeypatch):
     for name in "SpeechBrain alone", "Lightning alone", "Lightning alone, same size":
         assert min(results.pop(name).values()) > 0, name
     assert results.pop("Lightning alone, with max_steps and max_epochs") == {"repeated": 0, "skipped": 100}
-    # Every fifth step and the last are the Trainer's own; of those that the job asked for, two are kept.
-    assert set(results["Trainer, SIGTERM"].pop("kept")) == {f"checkpoint-{n}" for n in (5, 10, 15, 20, 25, 26, 18, 23)}
+    # Here no run directory records what an earlier start added, so each start keeps two of its own.
+    the_trainers, of_each_start = (5, 10, 15, 20, 25, 26), (3, 7, 18, 23)
+    assert set(results["Trainer, SIGTERM"].pop("kept")) == {f"checkpoint-{n}" for n in the_trainers + of_each_start}
     assert set(results["Trainer, a save due at an epoch's end"].pop("kept")) == {"checkpoint-13", "checkpoint-26"}
     assert results == {
         "SpeechBrain": exact(5),

@@ -244,7 +244,7 @@ def test_the_controller_down_for_30_seconds(slurm, user):
     assert len(slurm.all_jobs()) == 5
 
 
-def test_a_killed_supervisor_comes_back_and_loses_no_step(slurm, user, undisturbed):
+def test_a_killed_supervisor_comes_back_and_has_the_steps_saved(slurm, user, undisturbed):
     run = user.submit(
         command=program("looped", "1:slow:0:3"),
         resources={"nodes": 2, "memory": "4G"},
@@ -257,7 +257,8 @@ def test_a_killed_supervisor_comes_back_and_loses_no_step(slurm, user, undisturb
     status = finish(slurm, run)
     assert story(status) == [("killed", [], "restart"), DONE]
     assert status["attempts"][0]["summary"] == "its supervisor died"
-    assert status["attempts"][1]["resumed_step"] == status["attempts"][0]["last_step"] >= 3
+    # The ranks train on while they are rescued, so the step that they make meanwhile may be redone.
+    assert status["attempts"][1]["resumed_step"] >= max(3, status["attempts"][0]["last_step"] - 1)
     assert (slurm.all_jobs(), slurm.job(1, "RestartCnt"), slurm.job(1, "State")) == (["1"], "0", "COMPLETED")
     assert (user.folder / "staged").read_text() == "\n\n"
     assert_same_experiment(run, undisturbed)

@@ -83,7 +83,7 @@ class Integration:
         self._saved_after_fetch = False
         self._saved_step = 0
         self._saved_at = 0.0
-        self._extras: list[str] = []  # see `displaced_by`; outside a run, there is no record to hold them
+        self._extras: list[str] = []  # for `displaced_by`, where the fit has no record to hold them
         self._loss_due_at = 0.0
         self._has_stepped = False
         self._between_steps = False  # a validation or an epoch's end has come since the last commit
