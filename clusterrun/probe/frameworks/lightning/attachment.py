@@ -19,6 +19,7 @@ from ..rest_of_epoch import RecordedBatches
 from ..saving.describing import describe
 from ..voting import AfterStep
 from . import cutting, own_folder, resuming, state
+from .plateau import Plateaus
 
 _HOOKS = (
     *("_checkpoint_connector._restore_modules_and_callbacks", "_checkpoint_connector.restore_callbacks"),
@@ -27,6 +28,7 @@ _HOOKS = (
     *("fit_loop.on_run_start", "fit_loop.on_advance_start", "fit_loop.on_advance_end", "fit_loop._should_accumulate"),
     *("fit_loop.epoch_loop.advance", "fit_loop.epoch_loop.val_loop._evaluation_step"),
     *("fit_loop.epoch_loop.automatic_optimization._make_closure", "fit_loop.epoch_loop.manual_optimization.run"),
+    *("fit_loop.epoch_loop._num_ready_batches_reached", "_logger_connector._callback_metrics"),
 )
 _TUNERS = {"LearningRateFinder", "BatchSizeFinder"}  # they train for a while, and then take it all back
 _PHASES = {"validate": "validation", "test": "test", "predict": "prediction"}
@@ -92,6 +94,7 @@ class _Attachment:
         self._trainer = trainer
         self.integration = Integration("Lightning", Ranks.of(trainer.world_size), asked=asked)
         self._in_parts = cutting.BatchInParts(trainer, self.integration)
+        self._plateaus = Plateaus(trainer)
         self._loader: Any = None
         self._batches: RecordedBatches | None = None
         self._loader_is_new = True
@@ -220,7 +223,8 @@ class _Attachment:
         self.integration.step = self._trainer.global_step
         if self._resumption:
             self._has_only_resumed = True
-            self._resumption.before_the_loop(self.integration.ended_before if self._from_this_run else None)
+            ended_before = self.integration.ended_before if self._from_this_run else None
+            self._resumption.before_the_loop(ended_before, self._plateaus)
         run()
         if self._has_only_resumed and self._from_this_run:
             resuming.take_the_average(self._trainer)
@@ -324,10 +328,11 @@ class _Attachment:
     # Saving
 
     def _place_between_batches(self, step_just_ended: bool) -> Callable[[], dict[str, Any]]:
-        return self._place(resuming.STEP_ENDED if step_just_ended else resuming.STEP_BEGINS)
+        moment = resuming.STEP_ENDED if step_just_ended else resuming.STEP_BEGINS
+        return self._place(moment, in_every_step=step_just_ended)
 
-    def _place(self, moment: str | None) -> Callable[[], dict[str, Any]]:
-        """ModelCheckpoint's saves have no moment, and may fall between the batches of one step."""
+    def _place(self, moment: str | None, *, in_every_step: bool = False) -> Callable[[], dict[str, Any]]:
+        """A save with no moment may fall between the batches of one step."""
         trainer = self._trainer
         integration = self.integration
         done = trainer.fit_loop.epoch_loop.batch_progress.current.processed
@@ -335,11 +340,12 @@ class _Attachment:
         stepped = done if done == length or moment else done - done % trainer.accumulate_grad_batches
         epoch = self._batches.epoch if self._batches is not None else None
         shared = integration.place(after_fetch=moment == resuming.STEP_BEGINS)
+        plateaus = self._plateaus.place(in_every_step=in_every_step)
 
         def place() -> dict[str, Any]:
             end = length if length < float("inf") else None
             in_the_epoch = epoch.place(stepped, integration.ranks.rank, end) if epoch else {}
-            return {**shared(), "moment": moment, **in_the_epoch}
+            return {**shared(), "moment": moment, **in_the_epoch, **plateaus}
 
         return place
 
@@ -348,7 +354,7 @@ class _Attachment:
         self._is_resumable = "optimizer_states" in checkpoint
         if self._is_resumable:
             with self.integration.guarded():
-                checkpoint[state.PLACE_KEY] = self._place(self._moment)()
+                checkpoint[state.PLACE_KEY] = self._place(self._moment or resuming.moment_in_a_hook(self._trainer))()
         return checkpoint
 
     def _model_checkpoint_saves(self, save: Callable[..., None], callback: Any, trainer: Any, filepath: Any) -> None:

@@ -15,10 +15,17 @@ from ..integration import Integration
 from ..rest_of_epoch import RecordedBatches
 from ..saving.fit_folder import Saved
 from ..saving.identity import Ending
+from .plateau import Plateaus
 
-# In a checkpoint's place, where it was taken between two batches. Lightning's own are taken inside a hook.
+# In a checkpoint's place, where it was taken between two batches. Most of Lightning's own, from a hook, have neither.
 STEP_ENDED = "step ended"  # and the validation that may be due has not begun
 STEP_BEGINS = "step begins"
+
+
+def moment_in_a_hook(trainer: Any) -> str | None:
+    """Of a checkpoint that is being saved from a hook. Only `on_train_batch_end` comes as a step ends."""
+    counts = trainer.fit_loop.epoch_loop.batch_progress.current
+    return STEP_ENDED if counts.completed < counts.processed and not trainer.fit_loop._should_accumulate() else None
 
 
 def is_older(given: Any, saved: Saved) -> bool:
@@ -59,8 +66,12 @@ class Resumption:
         self._done: int | None = None  # batches of the epoch; None where the loader starts from its beginning
         self._lent_a_step = False
 
-    def before_the_loop(self, ended_before: Ending | None) -> None:
+    def before_the_loop(self, ended_before: Ending | None, plateaus: Plateaus) -> None:
         trainer = self._trainer
+        plateaus.go_on(self._place)
+        batches = trainer.fit_loop.epoch_loop.batch_progress
+        if self._moment == STEP_ENDED and batches.current.completed < batches.current.processed:
+            batches.increment_completed()  # or Lightning would leave out the validation and the epoch's end
         if ended_before and trainer.global_step >= ended_before.step and self._moment != STEP_ENDED:
             trainer.should_stop = True  # no checkpoint holds that it had stopped early
         self._begin_a_new_epoch_if_the_last_had_ended()
@@ -139,6 +150,8 @@ class Resumption:
         loop.max_steps -= self._lent_a_step
         counts = loop.batch_progress.current
         if self._done is None or trainer.current_epoch != self._epoch:
+            if self._place:
+                fit_loop._restarting = False  # as below
             if not counts.ready:  # Lightning started the loader before it told the sampler which epoch this is
                 self._integration.restore_randomness()
                 self._start_again(fetcher, 0)
