@@ -87,6 +87,16 @@ def stop_requested() -> bool:
     return bool(slot.stop_seen)
 
 
+def own_sigterms() -> int:
+    """How many the program has sent to itself. The probe of an older release does not count them."""
+    return getattr(_agent, "own_sigterms", 0)
+
+
+def last_sigterm_was_own() -> bool:
+    """For a handler: whether the signal that it is called for came from the program itself."""
+    return getattr(_agent, "last_sigterm_was_own", False)
+
+
 def exits_on_unhandled_sigterm() -> None:
     """Say that a SIGTERM ends the program though no Python handler has run, as in a rank that waits in a collective."""
     if hasattr(_agent, "saw_sigterm"):  # the probe of an older release does not count them

@@ -43,6 +43,7 @@ def watch(state: ProbeState) -> None:
 
     def before_sending_to_self() -> None:
         state.sent_sigterm_to_self = isinstance(get_handler(signal.SIGTERM), _Handler)
+        state.own_sigterms += state.sent_sigterm_to_self
 
     _builtin.signal = set_wrapped
     _builtin.getsignal = get_unwrapped

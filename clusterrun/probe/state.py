@@ -38,6 +38,8 @@ class ProbeState:
         self._last_oom_at = (-1, -1)
         self.finalising = False
         self.sent_sigterm_to_self = False  # and its handler has yet to run
+        self.own_sigterms = 0  # all that it has sent to a handler in this process
+        self.last_sigterm_was_own = False
         self.rescue: Callable[[], None] | None = None
         self.rescue_requests: queue.SimpleQueue[RescueRequest] | None = None
         self.metrics: dict[str, float] = {}
@@ -77,6 +79,7 @@ class ProbeState:
 
     def saw_sigterm(self) -> None:
         """Record the step at which a SIGTERM came, unless the program sent it to itself."""
+        self.last_sigterm_was_own = self.sent_sigterm_to_self
         if self.sent_sigterm_to_self:
             self.sent_sigterm_to_self = False
         else:

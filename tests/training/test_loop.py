@@ -15,12 +15,14 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from clusterrun.probe.agent import shared_agent
+from clusterrun.probe.program import PLANNED_STOP_STATUS
 from clusterrun.probe.settings import TrainingSettings
 from clusterrun.training import CheckpointError, Loop, UnfinishedStep
 from clusterrun.training.data.loading import moved
 from clusterrun.training.ddp.group import choose_device
 from clusterrun.watchdog.attempt.ports import reserved_port
-from tests.training.ranks import Ranks, run
+from tests.training.ranks import Ranks, run, wait_until
 
 DATA = torch.arange(24.0).view(12, 2) / 24
 
@@ -291,6 +293,39 @@ def test_a_forked_child_still_dies_of_sigterm_and_its_parent_trains_on(tmp_path)
             return child.exitcode, [step.number for step in loop.steps(DATA[:4])]
 
     assert run(main, 1, tmp_path) == [(-signal.SIGTERM, [1, 2])]
+
+
+@pytest.mark.parametrize("handler_is_set", ["before the loop", "for a moment"])
+def test_only_a_sigterm_that_the_program_sends_to_its_own_handler_stops_nothing(tmp_path, handler_is_set):
+    def main():
+        shared_agent().open()  # as a worker has it, before the program's first line
+        handled = []
+
+        def handle(number, _frame):
+            handled.append(number)
+
+        if handler_is_set == "before the loop":
+            signal.signal(signal.SIGTERM, handle)
+        with Loop(2, checkpoint_dir=tmp_path / "checkpoints") as loop:
+            model = nn.Linear(2, 1)
+            loop.track(model=model)
+            for step in loop.steps(DATA):
+                if step.number == 2:
+                    before = signal.getsignal(signal.SIGTERM)
+                    if handler_is_set == "for a moment":
+                        signal.signal(signal.SIGTERM, handle)
+                    signal.raise_signal(signal.SIGTERM)
+                    signal.signal(signal.SIGTERM, before)
+                    assert handled == [signal.SIGTERM]
+                    wait_until(lambda: loop._sigterm.received or loop._sigterm._own_sigterms)  # by the side thread
+                if step.number == 5:
+                    subprocess.run(["kill", "-TERM", str(os.getpid())], check=True)
+                for x in step:
+                    step.backward(model(x).mean())
+
+    with Ranks(main, 1, tmp_path) as ranks:
+        assert ranks.statuses() == [PLANNED_STOP_STATUS], ranks.log(0)
+    assert [path.name for path in tmp_path.glob("checkpoints/*.pt")] == ["step-000000005.pt"]
 
 
 def test_a_step_that_only_some_ranks_leave_out_is_an_error(tmp_path):

@@ -2,6 +2,8 @@
 
 The handler notes the signal. `Loop` and the framework integrations look at it at the end of a step, where the ranks
 agree to stop. A rank that is stuck, or in a long validation, doesn't get there, so a side thread then saves and exits.
+
+A SIGTERM that the program sends to a handler of its own is its own affair, and stops nothing.
 """
 
 from __future__ import annotations
@@ -15,14 +17,16 @@ import time
 from types import FrameType
 from typing import Any, Callable
 
+from .. import program
 from ..notes import tell
-from ..program import PLANNED_STOP_STATUS, exits_on_unhandled_sigterm
 from ..side_threads import SideThread
 from .committed_step import Diverged, NotRescuable
 
 _BOUNDARY_SECONDS = 2.0
 _GIVE_UP_SECONDS = 120.0
-_CLOSE = 0  # no signal has this number
+# Messages to the side thread, beside the numbers of the signals.
+_CLOSE = 0
+_HANDLED = 255
 
 
 class SigtermHandler:
@@ -50,6 +54,7 @@ class SigtermHandler:
         if self._wakeup_before != -1:  # it is an event loop's, which can't do without it
             signal.set_wakeup_fd(self._wakeup_before)
         SigtermHandler._active = self
+        self._own_sigterms = program.own_sigterms()  # those that the side thread has passed over, or came before it
         SideThread(lambda thread: self._watch(thread, reader, rescue))
 
     def stand_down(self) -> None:
@@ -70,8 +75,9 @@ class SigtermHandler:
             signal.signal(signal.SIGTERM, self._handler_before or signal.SIG_DFL)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        self.received = self._handler_ran = True
-        self._wake_watcher(number)
+        if not (callable(self._also) and program.last_sigterm_was_own()):
+            self.received = self._handler_ran = True
+            self._wake_watcher(_HANDLED)
         if callable(self._also):
             self._also(number, frame)
 
@@ -81,8 +87,8 @@ class SigtermHandler:
 
     def _watch(self, thread: SideThread, reader: int, rescue: Callable[[], None] | None) -> None:
         with os.fdopen(reader, "rb", buffering=0) as signals:
-            while (number := thread.rest(signals.read, 1)) != bytes([signal.SIGTERM]):
-                if number in (b"", bytes([_CLOSE])):
+            while not self._asks_for_a_stop(message := thread.rest(signals.read, 1)):
+                if message in (b"", bytes([_CLOSE])):
                     return
             self.received = True
             stopped_at_boundary = thread.rest(self._closed.wait, _BOUNDARY_SECONDS)
@@ -91,11 +97,17 @@ class SigtermHandler:
             self._rescue_when_safe(rescue)
             if self._is_needed():
                 if not self._handler_ran:  # else the exit would look like an error of the program's own
-                    exits_on_unhandled_sigterm()
+                    program.exits_on_unhandled_sigterm()
                 for stream in sys.stdout, sys.stderr:
                     with contextlib.suppress(Exception):
                         stream.flush()
-                os._exit(PLANNED_STOP_STATUS)
+                os._exit(program.PLANNED_STOP_STATUS)
+
+    def _asks_for_a_stop(self, message: bytes) -> bool:
+        if message == bytes([signal.SIGTERM]) and self._own_sigterms < program.own_sigterms():
+            self._own_sigterms += 1
+            return False  # where the program has no handler of its own, ours follows this up
+        return message in (bytes([signal.SIGTERM]), bytes([_HANDLED]))
 
     def _is_needed(self) -> bool:
         return not (self._closed.is_set() or self._stopping)
