@@ -151,8 +151,10 @@ class AllocationWatch:
         return replace(why, evidence=(*why.evidence, seen), may_pass=True)
 
     def _with_failed_nodes(self, why: Diagnosis) -> Diagnosis:
-        """SLURM's line in the log doesn't say which node it was."""
+        """SLURM's line in the log doesn't say which node it was. If it was ours, SLURM requeues with no line at all."""
+        may_be_a_node = why.cause is Cause.NODE_FAILURE or (why.cause is Cause.REQUEUED and not why.confirmed)
         with contextlib.suppress(SchedulerError):
-            if why.cause is Cause.NODE_FAILURE and (nodes := with_second_try(self.allocation.failed_nodes)):
-                return replace(why, summary=f"SLURM took {', '.join(nodes[:4])} for down", culprit_nodes=nodes)
+            if may_be_a_node and (nodes := with_second_try(self.allocation.failed_nodes)):
+                summary = f"SLURM took {', '.join(nodes[:4])} for down"
+                return replace(why, cause=Cause.NODE_FAILURE, summary=summary, culprit_nodes=nodes)
         return why

@@ -272,5 +272,5 @@ class Supervisor:
 def _unseen_ending(status: RunStatus) -> Diagnosis:
     """For an allocation that ended with no word from SLURM or from its supervisor."""
     if status.in_own_job:  # SLURM kills the supervisor as soon as the user's script has died of SIGTERM
-        return Diagnosis(Cause.REQUEUED, "the job was requeued, and why was not seen", confirmed=False)
+        return job_ending(Cause.REQUEUED, confirmed=False)
     return job_ending(Cause.NODE_FAILURE, confirmed=False)  # nothing else takes the supervisor without a line

@@ -95,12 +95,18 @@ def test_an_admins_requeue(slurm, user):
     assert (status["batch_size"], slurm.all_jobs()) == (8, ["1"])
 
 
-@pytest.mark.parametrize("position", [0, 1], ids=["the supervisor's", "another"])
-def test_a_node_set_down(make_slurm, user, position):
+@pytest.mark.parametrize(
+    ("position", "is_cut_off"),
+    [(0, False), (1, False), (0, True)],
+    ids=["the supervisor's", "another", "the supervisor's, where SLURM can log nothing"],
+)
+def test_a_node_set_down(make_slurm, user, position, is_cut_off):
     slurm = make_slurm(EXTRA="ReturnToService=1")  # or the node is back within the second
     run = user.submit(**STEADY)
     run.await_steps()
     node = run.journal().attempts[0].nodes[position]
+    if is_cut_off:
+        slurm.stop(f"slurmd{node[-1]}")
     slurm.run("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=test")
     run.await_steps(attempt=2)
     status = finish(slurm, run)

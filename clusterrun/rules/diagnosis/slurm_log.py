@@ -25,7 +25,10 @@ _SUMMARIES = {
 
 def job_ending(cause: Cause, *evidence: str, confirmed: bool = True) -> Diagnosis:
     """The diagnosis for one of the ways in which SLURM ends a job."""
-    return Diagnosis(cause, _SUMMARIES[cause], confirmed=confirmed, evidence=evidence)
+    # SLURM also requeues a job by itself, and only its line in the log shows that a person did.
+    is_unexplained = cause is Cause.REQUEUED and not confirmed
+    summary = "the job was requeued, and why was not seen" if is_unexplained else _SUMMARIES[cause]
+    return Diagnosis(cause, summary, confirmed=confirmed, evidence=evidence)
 
 
 def ending_in(lines: Iterable[str], among: Container[Cause] = tuple(Cause)) -> Diagnosis | None:
