@@ -97,6 +97,27 @@ def test_a_few_skipped_batches_are_counted_and_nothing_more(user):
     ]
 
 
+SKIPS_EACH_LAST_BATCH = """
+import torch
+model = torch.nn.Linear(1, 1)
+samples = torch.arange(4.0)
+for epoch in range(2):
+    for x in torch.utils.data.DataLoader(samples):
+        try:
+            if x == 3:
+                raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+            model(x).sum().backward()
+        except torch.OutOfMemoryError:
+            continue
+"""
+
+
+def test_an_epochs_last_batch_counts_when_it_is_skipped(user):
+    run = user.submit(local=True, command=["python", "-c", SKIPS_EACH_LAST_BATCH])
+    run.finish("completed")
+    assert run.shows("caught 2 out-of-memory errors and went on, skipping 2 of its training batches", "status")
+
+
 RETRIES_IN_HALVES = """
 import time, torch
 model = torch.nn.Linear(4, 1)

@@ -69,6 +69,12 @@ class BatchMeter:
             if not has_steps and (self._taken <= _EARLY_STEPS or not self._taken % _REPORT_EVERY):
                 self._report(list(self._this_step)[-_RECENT:])
 
+    def loader_ended(self, loader_iterator: Any) -> None:
+        """An epoch's last batch can be lost too, though no next one follows it."""
+        dataset = id(getattr(loader_iterator, "_dataset", None))
+        if dataset == self._dataset and dataset in self._trained_on:
+            self._look_back(dataset, is_first=False)
+
     def step_ended(self) -> None:
         slot = self._state.slot
         passes = slot.backwards_begun - self._backwards_at_step

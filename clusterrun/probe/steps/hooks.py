@@ -51,6 +51,11 @@ class _Watchers:
         self.meter.batch_taken(iterator, batch)
         self.loaders.batch_taken(iterator, batch)
 
+    def no_batch(self, iterator: Any, error: Exception) -> None:
+        if type(error) is StopIteration:
+            self.meter.loader_ended(iterator)
+        self.loaders.no_batch(iterator, error)
+
     def before_step(self, optimizer: Any) -> None:
         try:
             self.first_step.before_step(optimizer)
@@ -224,7 +229,7 @@ def _count_batches(watchers: _Watchers, iterator_class: Any) -> Callable[..., An
         try:
             batch = original(self)
         except Exception as error:
-            _observe(watchers.loaders.no_batch, self, error)
+            _observe(watchers.no_batch, self, error)
             raise
         finally:
             state.in_loader = False
