@@ -16,12 +16,11 @@ RECOVERIES = {
     "kill": ("killed", "restart"),
     "planned stop": ("killed", "restart"),
 }
-# A fault for each of the four places. Each framework meets each fault, and each fault comes at each place, if one adds
-# the Trainer's planned stops below and the raised OOMs of test_unchanged.py.
+# A fault for each of the four places. Each framework meets each fault, with the raised OOMs of test_unchanged.py.
 MIXED = {
     "speechbrain": ["swallowed OOM", "kill", "raised OOM", "planned stop"],
     "lightning": ["raised OOM", "planned stop", "swallowed OOM", "kill"],
-    "trainer": ["kill", "swallowed OOM", "kill", "swallowed OOM"],
+    "trainer": ["planned stop", "swallowed OOM", "kill", "swallowed OOM"],
 }
 
 
@@ -31,10 +30,8 @@ def test_one_fault_after_another_costs_no_step_and_changes_no_weight(user, frame
     assert_nothing_is_lost(user, framework, MIXED[framework])
 
 
-@pytest.mark.long
-@pytest.mark.parametrize(
-    ("framework", "fault"), cases(itertools.product(toys.FRAMEWORKS, RECOVERIES), always=[("trainer", "planned stop")])
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("framework", "fault"), list(itertools.product(toys.FRAMEWORKS, RECOVERIES)))
 def test_a_fault_at_each_place_costs_no_step_and_changes_no_weight(user, framework, fault):
     assert_nothing_is_lost(user, framework, [fault] * 4)
 

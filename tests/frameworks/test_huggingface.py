@@ -7,6 +7,7 @@ from tests.support.user import DONE, story
 pytestmark = pytest.mark.timeout(1200)  # each start of the library can take minutes on a busy machine
 
 
+@pytest.mark.exhaustive
 @pytest.mark.long
 def test_the_trainer_survives_a_hang_unmodified_and_a_stop_with_the_added_line(user):
     """The line is added between two attempts, which spares a third start of a slow library."""

@@ -5,6 +5,7 @@ from tests.frameworks.shipped import RECORDINGS, SHRUNK
 from tests.support.user import DONE, story
 
 
+@pytest.mark.exhaustive
 @pytest.mark.long
 def test_spawned_ranks_resume_by_epoch_at_half_the_duration_and_say_that_the_effective_batch_changed(user):
     folder = shipped.copy_job(user, "icefall")

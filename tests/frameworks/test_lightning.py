@@ -23,6 +23,7 @@ def assert_lightning_has_no_way_to_requeue(run):
         assert not caught >> (signal.SIGUSR1 - 1) & 1
 
 
+@pytest.mark.exhaustive
 @pytest.mark.long
 def test_an_unmodified_program_on_two_nodes_survives_a_hang_and_leaves_requeueing_to_us(slurm, user):
     folder = shipped.copy_job(user, "lightning")

@@ -5,6 +5,7 @@ from tests.frameworks.shipped import RECORDINGS, SHRUNK
 from tests.support.user import DONE, story
 
 
+@pytest.mark.exhaustive
 @pytest.mark.long
 def test_an_unmodified_recipe_survives_a_hang_and_a_stop_and_uses_each_sample_once_an_epoch(user):
     folder = shipped.copy_job(user, "speechbrain")

@@ -42,7 +42,17 @@ EXACT_AFTER_AN_OOM = {
 }
 
 
-@pytest.mark.parametrize("case", EXACT_AFTER_AN_OOM)
+@pytest.mark.parametrize(
+    "case",
+    cases(
+        EXACT_AFTER_AN_OOM,
+        always=[
+            "SpeechBrain, a fit_batch of its own",
+            "Lightning, new folders, its old name",
+            "Lightning, inquisitive hooks",
+        ],
+    ),
+)
 def test_it_goes_on_exactly_after_an_oom(user, case):
     framework, ranks, options = EXACT_AFTER_AN_OOM[case]
     run, toy = toys.submit(user, framework, OOM, ranks=ranks, **options)
@@ -54,7 +64,7 @@ def test_it_goes_on_exactly_after_an_oom(user, case):
     assert toys.notes(status) == ""
 
 
-@pytest.mark.parametrize("framework", toys.FRAMEWORKS)
+@pytest.mark.parametrize("framework", cases(toys.FRAMEWORKS, always=["lightning"]))
 def test_dropout_and_batch_norm_come_through_a_rescue_unchanged(user, framework):
     """The hung forward pass has drawn random numbers, and moved BatchNorm's statistics."""
     options = {"dropout": 0.2, "batch_norm": True}
@@ -64,7 +74,7 @@ def test_dropout_and_batch_norm_come_through_a_rescue_unchanged(user, framework)
     toy.assert_ends_like(toys.plain_run(user, framework, 1, **options))
 
 
-@pytest.mark.parametrize("framework", ["lightning", "trainer"])
+@pytest.mark.parametrize("framework", cases(["lightning", "trainer"], always=["lightning"]))
 def test_a_fault_in_the_last_validation_makes_no_step_more_and_leaves_none_out(user, framework):
     options = {"trainer": {"max_epochs": -1, "max_steps": 8}, "settings": {"max_steps": 8}}
     run, toy = toys.submit(user, framework, ["raised OOM", "validation", 2], ranks=1, **options)
@@ -74,7 +84,11 @@ def test_a_fault_in_the_last_validation_makes_no_step_more_and_leaves_none_out(u
 
 
 @pytest.mark.parametrize(
-    ("framework", "arguments"), [("lightning", "{batch_size}"), ("speechbrain", "{batch_size} {accumulation}")]
+    ("framework", "arguments"),
+    cases(
+        [("lightning", "{batch_size}"), ("speechbrain", "{batch_size} {accumulation}")],
+        exhaustive=[("lightning", "{batch_size}")],
+    ),
 )
 def test_placeholders_are_used_where_the_command_has_them(user, framework, arguments):
     run, toy = toys.submit(user, framework, OOM, ranks=1, arguments=arguments, job=SIZE)
@@ -86,7 +100,7 @@ def test_placeholders_are_used_where_the_command_has_them(user, framework, argum
     assert len(toy.final_steps()) == 4 * toys.STEPS_IN_AN_EPOCH[framework]
 
 
-@pytest.mark.parametrize("framework", cases(toys.FRAMEWORKS, always=["trainer"]))  # the test above has the others
+@pytest.mark.parametrize("framework", cases(toys.FRAMEWORKS, always=["trainer"]))
 def test_a_size_that_has_no_effect_gives_way_to_cutting_before_any_step_is_made(user, framework):
     run, toy = toys.submit(user, framework, OOM, ranks=1, arguments="32 {accumulation} --size {batch_size}", job=SIZE)
     status = run.finish("completed")
@@ -123,7 +137,7 @@ def test_weights_that_a_validation_has_swapped_are_not_saved_for_the_models(user
     assert min(toy.steps(2)) == (0, 5)
 
 
-@pytest.mark.parametrize("skips_done", [False, True])
+@pytest.mark.parametrize("skips_done", cases([False, True], always=[True]))
 def test_of_several_folds_the_interrupted_one_is_resumed(user, skips_done):
     options = {"folds": 3, "epochs": 2, "new_folder": True, "fault_in_fit": 1}
     run, toy = toys.submit(user, "lightning", OOM, ranks=1, skips_done=skips_done, **options)
@@ -207,6 +221,7 @@ def test_it_stands_aside_with_a_note_and_the_training_is_unharmed(user, case):
     assert toy.result() == toys.plain_run(user, "lightning", ranks).result()
 
 
+@pytest.mark.exhaustive
 def test_it_attaches_where_the_programs_environment_has_no_clusterrun(user):
     hide = "import sys; sys.modules['clusterrun'] = None"
     run, toy = toys.submit(user, "speechbrain", OOM, ranks=1, first=hide)

@@ -44,6 +44,7 @@ def test_a_loop_under_hydra_resumes_in_the_runs_folder(user, monkeypatch):
     assert tensorboard_curves(user.folder / "runs", "loss") == {status["id"]: TWELVE_STEPS}
 
 
+@pytest.mark.exhaustive
 def test_lightning_under_hydra_goes_on_in_a_new_folder(user, monkeypatch):
     monkeypatch.setenv("LOGGER", code_blocks("TensorBoard", "python")[1])
     run = submit_example(user, code_blocks("Hydra")[0], "hydra_lightning", "watchdog.step_timeout=3s", local=True)

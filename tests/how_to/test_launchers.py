@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests.how_to.examples import PROGRAMS, submit_example
+from tests.support.covering import cases
 from tests.support.manual import code_blocks
 
 EXAMPLES = {  # the place in the section, and the ranks
@@ -19,7 +20,7 @@ ADVICE = "set `launch: self`"
 needs_nccl_to_fail = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 
 
-@pytest.mark.parametrize("launcher", EXAMPLES)
+@pytest.mark.parametrize("launcher", cases(EXAMPLES, always=["torchrun"]))
 def test_all_ranks_find_one_another(slurm, user, launcher):
     if launcher == "deepspeed" and not shutil.which(launcher):
         pytest.skip("needs deepspeed")

@@ -15,6 +15,7 @@ from tests.support.user import DONE, story
 from tests.support.waiting import until
 
 
+@pytest.mark.exhaustive
 @pytest.mark.timeout(1200)
 def test_a_two_node_script_with_one_line_changed_survives_a_time_limit_and_a_silent_oom(slurm, user, monkeypatch):
     """An ordinary Lightning program. Its steps are slowed in attempt 1, so that the limit comes first."""

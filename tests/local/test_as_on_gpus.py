@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support.covering import cases
 from tests.support.user import DONE, PROGRAMS, program, story
 
 WATCHDOG = {"step_timeout": "4s", "pause_timeout": "4s"}
@@ -27,7 +28,7 @@ def test_a_busy_gpu_is_no_wait_where_a_helper_keeps_it_busy(user, gpu, what):
     assert story(submit(user, what).finish("completed")) == [DONE]
 
 
-@pytest.mark.parametrize("has_utilisation", [True, False])
+@pytest.mark.parametrize("has_utilisation", cases([True, False], always=[True]))
 def test_spinning_is_no_work(user, gpu, has_utilisation):
     if not has_utilisation:
         (gpu / "mig").touch()

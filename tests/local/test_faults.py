@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support.covering import cases
 from tests.support.user import DONE, program, story
 
 SHRUNK = [("out_of_memory", [1], "shrink"), DONE]
@@ -37,7 +38,9 @@ def check(run, fault):
         assert f"restarted with {4 if attempts[0][2] == 'shrink' else 8}" in run.log(attempt=2)
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize(
+    "fault", cases(FAULTS, exhaustive=["device_oom_skips_batch", "group_timeout", "saves_by_its_own_clock"])
+)
 def test_cause_culprit_and_action(user, fault):
     job = {"resources": {"tasks_per_node": 2}, "batch": {"size": 8}, "watchdog": WATCHDOG}
     check(user.submit(local=True, command=program("unmodified", fault), **job), fault)
@@ -45,7 +48,10 @@ def test_cause_culprit_and_action(user, fault):
 
 @pytest.mark.parametrize(
     ("launcher", "fault"),
-    [("spawn", "oom_swallowed"), ("spawn", "killed"), ("torchrun", "frozen_forward"), ("torchrun", "shape_error")],
+    cases(
+        [("spawn", "oom_swallowed"), ("spawn", "killed"), ("torchrun", "frozen_forward"), ("torchrun", "shape_error")],
+        always=[("spawn", "oom_swallowed"), ("torchrun", "shape_error")],
+    ),
 )
 def test_a_program_that_makes_its_own_ranks(user, launcher, fault):
     command = program("unmodified", fault, "--spawn")

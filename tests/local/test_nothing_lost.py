@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support.covering import cases
 from tests.support.experiment import assert_same_experiment
 from tests.support.user import DONE, program, story
 
@@ -27,7 +28,7 @@ STORIES = {
 }
 
 
-@pytest.mark.parametrize("name", STORIES)
+@pytest.mark.parametrize("name", cases(STORIES, always=["two shrinks in a row, the second at an epoch's last step"]))
 def test_after(user, undisturbed, name):
     faults, attempts = STORIES[name]
     run = user.submit(local=True, command=program("looped", faults), **JOB)

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.support.covering import cases
 from tests.support.user import DONE, program, story
 from tests.support.waiting import until
 
@@ -14,7 +15,7 @@ def starts(status):
     return [(attempt["started_over"], attempt["resumed_from"]) for attempt in status["attempts"]]
 
 
-@pytest.mark.parametrize("kind", ["torch", "safetensors", "distributed"])
+@pytest.mark.parametrize("kind", cases(["torch", "safetensors", "distributed"], always=["torch"]))
 def test_a_resume_is_seen_and_pretrained_weights_are_none(user, kind):
     command = program("restarting", "--pretrained --resumes --killed-at 15 --format", kind)
     run = user.submit(local=True, command=command)
@@ -25,7 +26,7 @@ def test_a_resume_is_seen_and_pretrained_weights_are_none(user, kind):
     assert not run.cautions()
 
 
-@pytest.mark.parametrize("weights", ["", "--seed 0", "--pretrained"])
+@pytest.mark.parametrize("weights", cases(["", "--seed 0", "--pretrained"], always=[""]))
 def test_a_format_of_its_own_is_unknown(user, weights):
     run = user.submit(local=True, command=program("restarting", "--resumes --killed-at 15 --format own", weights))
     assert starts(run.finish("completed")) == [(None, None), (None, None)]
@@ -34,7 +35,7 @@ def test_a_format_of_its_own_is_unknown(user, weights):
     assert not run.cautions()
 
 
-@pytest.mark.parametrize("weights", ["", "--pretrained"])
+@pytest.mark.parametrize("weights", cases(["", "--pretrained"], always=["--pretrained"]))
 def test_a_start_from_nothing_is_in_every_view_and_notification(user, weights):
     notify = [{"command": "cat >> notified", "on": ["recovery", "end"]}]
     command = program("restarting", "--killed-at 15 --step-seconds 0.1 --waits-for go", weights)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support.covering import cases
 from tests.support.user import DONE, PROGRAMS, program, story
 
 WATCHDOG = {"step_timeout": "4s", "pause_timeout": "6s"}
@@ -30,7 +31,7 @@ MISMATCHES = {  # the culprit, and what `explain` must say
 }
 
 
-@pytest.mark.parametrize("what", MISMATCHES)
+@pytest.mark.parametrize("what", cases(MISMATCHES, always=["skips_a_batch", "validates_alone"]))
 def test_each_kind_of_mismatch_is_told_apart(user, what):
     culprit, *words = MISMATCHES[what]
     run = submit(user, what)

@@ -6,9 +6,12 @@ import math
 import random
 from dataclasses import dataclass, field
 
+import pytest
+
 from clusterrun.probe.stacks.activity import DEVICE_SYNC, GRADIENT_SYNC, Activity
 from clusterrun.records.heartbeat import Heartbeat
 from clusterrun.rules.stalls.deadlines import Deadlines, Timeouts
+from tests.support.covering import cases
 
 DEFAULTS = Timeouts(step=None, pause=900, startup=1800, busy=14400)
 PASSES = 150
@@ -113,8 +116,9 @@ def watch(rng, stretches, ranks, *, lateness, until):
     return None
 
 
-def test_no_healthy_job_is_killed():
-    for seed in range(2000):
+@pytest.mark.parametrize("seeds", cases([range(600), range(600, 2000)], always=[range(600)]))
+def test_no_healthy_job_is_killed(seeds):
+    for seed in seeds:
         rng = random.Random(seed)
         ranks = rng.randint(1, 3)
         stretches = healthy(

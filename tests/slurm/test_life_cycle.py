@@ -27,7 +27,7 @@ def programs_of(run):
     return [process for process in run.processes() if "beating.py" in " ".join(process.cmdline())]
 
 
-@pytest.mark.parametrize("via", ["auto", "requeue", "resubmit"])
+@pytest.mark.parametrize("via", cases(["auto", "requeue", "resubmit"], always=["requeue"]))
 def test_a_cancellation_that_never_reached_the_node_is_not_undone_by_a_recovery(slurm, user, via):
     run = user.submit(**STEADY, recovery={"via": via})
     daemon = cancel_on_a_cut_off_node(slurm, run)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.covering import cases
 from tests.support.user import DONE, story
 from tests.support.waiting import until
 
@@ -24,7 +25,7 @@ def test_an_idle_program_that_the_probe_cannot_see_is_stopped_for_good(slurm, us
     assert (slurm.all_jobs(), slurm.job(1, "RestartCnt")) == (["1"], "0")
 
 
-@pytest.mark.parametrize("key", ["setup", "stage", "before", "after"])
+@pytest.mark.parametrize("key", cases(["setup", "stage", "before", "after"], always=["setup", "after"]))
 def test_idle_lines_end_the_run(slurm, user, key):
     run = user.submit(command="true", resources={"nodes": 2}, **{key: ["(sleep 1000 &)", "sleep 1000 || true"]})
     assert f"`{key}` {LIMIT}" in run.finish("failed")["reason"]

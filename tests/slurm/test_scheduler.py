@@ -138,7 +138,7 @@ def test_a_lost_node_whose_processes_run_on_is_fenced_off(slurm, user, frozen):
 
 @pytest.mark.parametrize(
     ("nodes", "via"),
-    cases(itertools.product([1, 3], ["auto", "requeue"]), always=[(1, "auto"), (1, "requeue"), (3, "auto")]),
+    cases(itertools.product([1, 3], ["auto", "requeue"]), always=[(1, "requeue"), (3, "auto")]),
 )
 def test_a_node_with_a_broken_gpu_is_excluded_unless_the_job_needs_it(slurm, user, nodes, via):
     broken = "echo 'RuntimeError: CUDA error: uncorrectable ECC error encountered'; exit 1"
@@ -190,7 +190,7 @@ def test_cancelling_is_final(slurm, user, when, how):
     assert (slurm.job(job_id, "State"), slurm.all_jobs()[-1]) == ("CANCELLED", job_id)
 
 
-@pytest.mark.parametrize("via", ["auto", "requeue", "resubmit"])
+@pytest.mark.parametrize("via", cases(["auto", "requeue", "resubmit"], always=["requeue", "resubmit"]))
 def test_scancel_in_the_middle_of_a_recovery(slurm, user, via):
     command = f"until [ -e go ]; do sleep 0.1; done; {HANGS['command']}"
     run = user.submit(**HANGS | {"command": command}, recovery={"via": via})

@@ -3,13 +3,15 @@
 import pytest
 
 
-def cases(every, *, always):
-    """For `parametrize`: `every` case, with those that are not among `always` marked as exhaustive."""
+def cases(every, *, always=None, exhaustive=()):
+    """For `parametrize`: `every` case. Name either those that `always` run, or those that are `exhaustive`."""
     every = list(every)
-    assert all(case in every for case in always), always
+    assert all(case in every for case in [*(always or ()), *exhaustive]), (always, exhaustive)
+    if always is not None:
+        exhaustive = [case for case in every if case not in always]
     return [
         pytest.param(
-            *case if isinstance(case, tuple) else [case], marks=() if case in always else pytest.mark.exhaustive
+            *case if isinstance(case, tuple) else [case], marks=pytest.mark.exhaustive if case in exhaustive else ()
         )
         for case in every
     ]

@@ -1,5 +1,6 @@
 """A user in an empty folder, who has only the command line and the run directory."""
 
+import contextlib
 import html
 import json
 import os
@@ -131,15 +132,20 @@ class Run:
         for process in psutil.process_iter():
             try:
                 ours = process.environ().get("CLUSTERRUN_RUN_DIR") == str(self.path) or process.cwd() == str(self.path)
-            except psutil.Error:
+                if ours and process.status() != psutil.STATUS_ZOMBIE and "slurmstepd" not in process.name():
+                    found.append(process)
+            except psutil.Error:  # it has just ended, or is another user's
                 continue
-            if ours and process.status() != psutil.STATUS_ZOMBIE and "slurmstepd" not in process.name():
-                found.append(process)
         return found
 
     def supervisor(self):
-        (process,) = [p for p in self.processes() if "clusterrun.watchdog" in p.cmdline()]
-        return process
+        """The oldest: a child of the supervisor looks like it, until it has started its own program."""
+        found = []
+        for process in self.processes():
+            with contextlib.suppress(psutil.Error):
+                if "clusterrun.watchdog" in process.cmdline():
+                    found.append(process)
+        return min(found, key=psutil.Process.create_time)
 
 
 def story(status):
